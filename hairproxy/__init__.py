@@ -1,0 +1,1 @@
+"""A gateway for slow, scarce GPU workers and the services around them."""

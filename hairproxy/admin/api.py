@@ -1,0 +1,117 @@
+"""The admin listener's Klein tree. The page is open to all; every call needs the token."""
+
+import hmac
+from importlib import resources
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+from klein import Klein
+
+from hairproxy.auth.tokens import bearer_token
+from hairproxy.config.values import BaseUrl, ConfigError
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.exchange import Exchange, Reply
+from hairproxy.gateway import reports
+from hairproxy.gateway.core import Gateway
+from hairproxy.streams import TooLong, read_all
+from hairproxy.web.request import Request
+from hairproxy.web.site import Answer, Front, Router, require_method
+
+MAX_BODY_BYTES = 16 * 1024
+PAGE = {
+    b"/": ("index.html", b"text/html; charset=utf-8"),
+    b"/dashboard.js": ("dashboard.js", b"text/javascript; charset=utf-8"),
+    b"/dashboard.css": ("dashboard.css", b"text/css; charset=utf-8"),
+}
+PAGE_HEADERS = (
+    (b"Content-Security-Policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'"),
+    (b"X-Content-Type-Options", b"nosniff"),
+    (b"Referrer-Policy", b"no-referrer"),
+    (b"Cache-Control", b"no-cache"),
+)
+
+
+class AdminFront(Front):
+    def __init__(self, gateway: Gateway) -> None:
+        folder = resources.files(__package__) / "page"
+        self._page = {path: (folder / name).read_bytes() for path, (name, _) in PAGE.items()}
+        app: Any = Klein()
+        app.route("/")(self.page)
+        app.route("/metrics")(self.metrics)
+        app.route("/api/state")(self.state)
+        app.route("/api/history")(self.history)
+        app.route("/api/reload")(self.reload)
+        app.route("/api/<any(drain, resume):action>")(self.set_drained)
+        super().__init__(gateway, Router(app, unmatched="page"))
+
+    def dispatch(self, request: Request) -> None:
+        if request.exchange.path not in PAGE:
+            self._require_token(request.exchange)
+        super().dispatch(request)
+
+    def _require_token(self, exchange: Exchange) -> None:
+        admin = self.gateway.config.admin
+        assert admin is not None
+        given = bearer_token(exchange.fields.get(b"authorization"))
+        if not hmac.compare_digest(given, admin.token.value.encode()):
+            raise GatewayError(Cause.INVALID_TOKEN, "the admin token is wrong")
+
+    def page(self, request: Request) -> Answer:
+        path = request.exchange.path
+        if path not in PAGE:
+            raise GatewayError(Cause.NOT_FOUND, "the admin API has no such path")
+        require_method(request, b"GET", b"HEAD")
+        return Reply(200, [(b"Content-Type", PAGE[path][1]), *PAGE_HEADERS], self._page[path])
+
+    def metrics(self, request: Request) -> Answer:
+        require_method(request, b"GET")
+        return reports.metrics(self.gateway)
+
+    async def state(self, request: Request) -> Reply:
+        require_method(request, b"GET")
+        if self.gateway.member is not None:
+            await self.gateway.member.beat()
+        return Reply.json(reports.state(self.gateway))
+
+    def history(self, request: Request) -> Answer:
+        require_method(request, b"GET")
+        return Reply.json(self.gateway.recorder.history.as_json())
+
+    async def reload(self, request: Request) -> Reply:
+        require_method(request, b"POST")
+        try:
+            await self.gateway.reload()
+        except ConfigError as error:
+            raise GatewayError(Cause.BAD_REQUEST, f"nothing changed: {error}") from None
+        return Reply.json({"reloaded": True})
+
+    async def set_drained(self, request: Request, action: str) -> Reply:
+        require_method(request, b"POST")
+        url = self._worker_url(await _named_worker(request.exchange))
+        await self.gateway.set_drained(url, action == "drain")
+        return Reply.json({"worker": url, "drained": action == "drain"})
+
+    def _worker_url(self, given: str) -> str:
+        known = [one.url for pool in self.gateway.registry.pools.values() for one in pool.workers]
+        try:
+            url = str(BaseUrl.parse(given))
+        except ValueError as error:
+            raise GatewayError(Cause.BAD_REQUEST, f"worker: {error}") from None
+        if url not in known and url not in self.gateway.registry.drained:
+            raise GatewayError(Cause.NOT_FOUND, f"there is no worker {url}")
+        return url
+
+
+class _Named(msgspec.Struct):
+    worker: str
+
+
+async def _named_worker(exchange: Exchange) -> str:
+    if exchange.incoming is None:
+        return dict(parse_qsl(exchange.query.decode("latin-1"))).get("worker", "")
+    try:
+        body = await read_all(exchange.incoming, MAX_BODY_BYTES)
+        return msgspec.json.decode(body, type=_Named).worker
+    except (TooLong, ValueError, msgspec.DecodeError):
+        raise GatewayError(Cause.BAD_REQUEST, 'expected {"worker": URL}') from None

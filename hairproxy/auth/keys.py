@@ -1,0 +1,157 @@
+"""The public keys that tokens are checked with: a key set that is kept fresh, or a file."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import jwt
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+
+from hairproxy.config.schema import Algorithm, Jwt, Tls
+from hairproxy.config.values import ConfigError, Url
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.net.call import CallFailed
+from hairproxy.net.client import fetch
+from hairproxy.net.connection import Origin
+from hairproxy.net.tls import ClientTls
+from hairproxy.runtime import Deadline, Reactor, Shared, warn_once
+
+FETCH_SECONDS = 5
+FORCED_REFRESH_SECONDS = 10
+_PUBLIC_MEMBERS = ("kty", "n", "e", "crv", "x", "y")
+
+
+class Key(NamedTuple):
+    id: str | None
+    algorithm: str | None
+    public: Any
+
+
+def read_key_file(path: Path) -> list[Key]:
+    try:
+        pem = path.read_bytes()
+        if b"BEGIN CERTIFICATE" in pem:
+            return [Key(None, None, x509.load_pem_x509_certificate(pem).public_key())]
+        return [Key(None, None, load_pem_public_key(pem))]
+    except OSError as error:
+        raise ConfigError(f"jwt.public_key_file: cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(f"jwt.public_key_file: {path} holds no PEM public key") from None
+
+
+def parse_key_set(body: bytes) -> list[Key]:
+    try:
+        entries = json.loads(body)["keys"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ValueError('it is not JSON of the form {"keys": [...]}') from None
+    keys = list(_signing_keys(entries)) if isinstance(entries, list) else []
+    if not keys:
+        raise ValueError("it holds no public key for signatures")
+    return keys
+
+
+def _signing_keys(entries: list[Any]) -> Iterator[Key]:
+    """Key sets also list encryption keys and kinds that we do not know; those are passed over."""
+    for entry in entries:
+        try:
+            if entry.get("use", "sig") != "sig" or entry["kty"] not in ("RSA", "EC", "OKP"):
+                continue
+            if "n" in entry or "x" in entry:
+                public = jwt.PyJWK({k: entry[k] for k in _PUBLIC_MEMBERS if k in entry}).key
+            else:
+                certificate = base64.b64decode(entry["x5c"][0])
+                public = x509.load_der_x509_certificate(certificate).public_key()
+        except (jwt.PyJWTError, AttributeError, LookupError, TypeError, ValueError):
+            continue
+        algorithm = entry.get("alg") if entry.get("alg") in get_args(Algorithm) else None
+        yield Key(None if entry.get("kid") is None else str(entry["kid"]), algorithm, public)
+
+
+def key_set_trust(settings: Jwt) -> ClientTls | None:
+    secure = settings.jwks_url is not None and settings.jwks_url.scheme == "https"
+    return ClientTls(Tls(ca_file=settings.ca_file)) if secure else None
+
+
+async def fetch_key_set(reactor: Reactor, url: Url, trust: ClientTls | None) -> list[Key]:
+    try:
+        accept = [(b"Accept", b"application/json, application/jwk-set+json")]
+        status, body = await fetch(Origin(reactor, url, trust), url.target, FETCH_SECONDS, accept)
+        if status != 200:
+            hint = "; redirects are not followed" if 300 <= status < 400 else ""
+            raise ValueError(f"it answers {status}{hint}")
+        return parse_key_set(body)
+    except (CallFailed, ValueError) as error:
+        raise ConfigError(f"jwt.jwks_url: cannot use the key set at {url}: {error}") from None
+
+
+class KeyRing:
+    def __init__(self, reactor: Reactor) -> None:
+        self.keys: list[Key] = []
+        self.refreshes = {"ok": 0, "failed": 0}
+        self.settings: Jwt | None = None
+        self._reactor = reactor
+        self._trust: ClientTls | None = None
+        self._usable_until = math.inf
+        self._next_forced = -math.inf
+        self._refresh = Shared(self._fetch)
+        self._alarm = Deadline(reactor, self._refresh_in_background)
+
+    def configure(
+        self, settings: Jwt | None, trust: ClientTls | None, keys: list[Key] | None
+    ) -> None:
+        """With `keys` None the present ones stay, until the usual refresh."""
+        self.settings, self._trust = settings, trust
+        if keys is not None:
+            self._accept(keys)
+
+    def stop(self) -> None:
+        self._alarm.close()
+
+    def require_usable(self) -> None:
+        if self._reactor.seconds() > self._usable_until:
+            raise GatewayError(Cause.KEYS_UNAVAILABLE, "tokens cannot be checked at present")
+
+    async def candidates(self, key_id: object) -> list[Key]:
+        """The keys that a token with this `kid` may have been signed with."""
+        if key_id is None or (self.settings and self.settings.jwks_url is None):
+            return self.keys
+        key_id = str(key_id)
+        if not any(key.id in (key_id, None) for key in self.keys):
+            if self._refresh.running:
+                await self._refresh()
+            elif self._reactor.seconds() >= self._next_forced:
+                self._next_forced = self._reactor.seconds() + FORCED_REFRESH_SECONDS
+                await self._refresh()
+        return [key for key in self.keys if key.id in (key_id, None)]
+
+    def _accept(self, keys: list[Key]) -> None:
+        if keys != self.keys:
+            self.keys = keys
+        if self.settings is not None and self.settings.jwks_url is not None:
+            self._usable_until = self._reactor.seconds() + 2 * self.settings.cache_seconds
+            self._alarm.after(self.settings.cache_seconds)
+        else:
+            self._usable_until = math.inf
+            self._alarm.clear()
+
+    def _refresh_in_background(self) -> None:
+        self._refresh()
+
+    async def _fetch(self) -> None:
+        settings = self.settings
+        if settings is None or settings.jwks_url is None:
+            return
+        try:
+            keys = await fetch_key_set(self._reactor, settings.jwks_url, self._trust)
+        except ConfigError as error:
+            self.refreshes["failed"] += 1
+            warn_once("key set", str(error))
+            self._alarm.after(min(FETCH_SECONDS, settings.cache_seconds / 5))
+        else:
+            self.refreshes["ok"] += 1
+            if self.settings is not None and self.settings.jwks_url == settings.jwks_url:
+                self._accept(keys)

@@ -1,0 +1,184 @@
+"""Checks bearer tokens, and remembers the good ones."""
+
+import math
+import re
+import time
+from collections import OrderedDict
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import jwt
+
+from hairproxy.auth.keys import Key, KeyRing
+from hairproxy.config.schema import MIB, Jwt, as_list
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.exchange import Header
+
+CACHE_BYTES = 16 * MIB
+ENTRY_OVERHEAD_BYTES = 1000
+
+_BEARER = re.compile(rb"bearer[ \t]+(.+)", re.IGNORECASE)
+_VISIBLE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
+_VISIBLE_IN_LIST = _VISIBLE.replace(",", "")
+_REASONS = {
+    jwt.ExpiredSignatureError: "the token has expired",
+    jwt.ImmatureSignatureError: "the token is not valid yet",
+    jwt.InvalidIssuerError: "the token is from another issuer",
+    jwt.InvalidAudienceError: "the token is for another audience",
+    jwt.MissingRequiredClaimError: "the token names no issuer or no audience",
+}
+
+
+class Identity(NamedTuple):
+    user: str
+    roles: frozenset[str]
+    headers: list[Header]
+    expires: float
+
+
+def _unauthorized(cause: Cause, message: str) -> GatewayError:
+    challenge = b"Bearer" if cause is Cause.NO_TOKEN else b'Bearer error="invalid_token"'
+    return GatewayError(cause, message, headers=((b"WWW-Authenticate", challenge),))
+
+
+def bearer_token(authorization: bytes | None) -> bytes:
+    found = _BEARER.fullmatch(authorization or b"")
+    if found is None:
+        raise _unauthorized(Cause.NO_TOKEN, "the request has no bearer token")
+    return found[1]
+
+
+class Verifier:
+    def __init__(self, settings: Jwt, ring: KeyRing) -> None:
+        self._settings = settings
+        self._ring = ring
+        self._issuers, self._audiences = (
+            None if isinstance(value, bool) else as_list(value) or None
+            for value in (settings.issuer, settings.audience)
+        )
+        self._decode = jwt.PyJWT(
+            {
+                "verify_aud": self._audiences is not None,
+                # Issuers write numbers here, and their clocks run ahead.
+                "verify_sub": False,
+                "verify_jti": False,
+                "verify_iat": False,
+                # `_identity` checks it, to tell an unusable claim from an expired token.
+                "verify_exp": False,
+            }
+        ).decode
+        self._cache: OrderedDict[bytes, Identity] = OrderedDict()
+        self._cache_bytes = 0
+        self._cached_for = ring.keys
+
+    def remembered(self, authorization: bytes | None) -> Identity | None:
+        identity = self._cache.get(authorization or b"")
+        if identity and self._cached_for is self._ring.keys and time.time() < identity.expires:
+            self._ring.require_usable()
+            return identity
+        return None
+
+    async def verify(self, authorization: bytes | None) -> Identity:
+        token = bearer_token(authorization)
+        self._ring.require_usable()
+        try:
+            header = jwt.get_unverified_header(token.partition(b".")[0] + b"..")
+        except (jwt.PyJWTError, RecursionError):
+            raise _unauthorized(Cause.INVALID_TOKEN, "the token is not a JWT") from None
+        algorithm = header.get("alg")
+        if algorithm not in self._settings.algorithms:
+            raise _unauthorized(Cause.INVALID_TOKEN, "the token's algorithm is not accepted")
+        keys = await self._ring.candidates(header.get("kid"))
+        claims = self._claims(token, [key for key in keys if key.algorithm in (None, algorithm)])
+        identity = self._identity(claims)
+        assert authorization is not None
+        self._remember(authorization, identity)
+        return identity
+
+    def _claims(self, token: bytes, keys: list[Key]) -> dict[str, Any]:
+        for key in keys:
+            try:
+                return self._decode(
+                    token,
+                    key.public,
+                    self._settings.algorithms,
+                    issuer=self._issuers,
+                    audience=self._audiences,
+                    leeway=self._settings.leeway_seconds,
+                )
+            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
+                continue
+            except (jwt.PyJWTError, ValueError, OverflowError, RecursionError) as error:
+                reason = _REASONS.get(type(error), "the token is malformed")
+                raise _unauthorized(Cause.INVALID_TOKEN, reason) from None
+        raise _unauthorized(Cause.INVALID_TOKEN, "the token is not signed by a known key")
+
+    def _identity(self, claims: dict[str, Any]) -> Identity:
+        expires = claims.get("exp")
+        if isinstance(expires, bool) or not isinstance(expires, (int, float)):
+            raise _unusable("exp")
+        if not -math.inf < expires < math.inf:
+            raise _unusable("exp")
+        if expires <= time.time() - self._settings.leeway_seconds:
+            raise _unauthorized(Cause.INVALID_TOKEN, _REASONS[jwt.ExpiredSignatureError])
+        user = _text(claims.get("sub"), "sub")
+        if not user:
+            raise _unusable("sub")
+        roles = _texts(_nested(claims, self._settings.roles_claim), "roles")
+        headers = [
+            (b"x-user-id", _encoded(user, _VISIBLE)),
+            (b"x-user-roles", _joined(roles)),
+        ]
+        scope = claims.get("data_scope")
+        if isinstance(scope, list):
+            headers.append((b"x-data-scope", _joined(_texts(scope, "data_scope"))))
+        elif scope is not None:
+            headers.append((b"x-data-scope", _encoded(_text(scope, "data_scope"), _VISIBLE)))
+        return Identity(user, frozenset(roles), headers, expires)
+
+    def _remember(self, authorization: bytes, identity: Identity) -> None:
+        cache = self._cache
+        if self._cached_for is not self._ring.keys:
+            cache.clear()
+            self._cache_bytes, self._cached_for = 0, self._ring.keys
+        if authorization not in cache:
+            cache[authorization] = identity
+            self._cache_bytes += len(authorization) + ENTRY_OVERHEAD_BYTES
+        while self._cache_bytes > CACHE_BYTES:
+            self._cache_bytes -= len(cache.popitem(last=False)[0]) + ENTRY_OVERHEAD_BYTES
+
+
+def _unusable(claim: str) -> GatewayError:
+    return _unauthorized(Cause.INVALID_CLAIMS, f"the token's {claim} is missing or unusable")
+
+
+def _nested(claims: dict[str, Any], name: str) -> Any:
+    """A claim by its name, which may be a URL, or else by a dotted path."""
+    if name in claims:
+        return claims[name]
+    value: Any = claims
+    for step in name.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _text(value: object, claim: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, int)):
+        raise _unusable(claim)
+    try:
+        return str(value).encode().decode()
+    except ValueError:  # Half a surrogate pair, or an endless number.
+        raise _unusable(claim) from None
+
+
+def _texts(value: object, claim: str) -> list[str]:
+    items = [] if value is None else value if isinstance(value, list) else [value]
+    return [text for item in items if (text := _text(item, claim))]
+
+
+def _encoded(text: str, safe: str) -> bytes:
+    return quote(text, safe).encode()
+
+
+def _joined(texts: list[str]) -> bytes:
+    return b",".join(_encoded(text, _VISIBLE_IN_LIST) for text in texts)

@@ -1,0 +1,98 @@
+"""`hairproxy check`."""
+
+import argparse
+
+from hairproxy.auth.keys import fetch_key_set
+from hairproxy.config import checks
+from hairproxy.config.describe import describe_routes, describe_upstreams
+from hairproxy.config.schema import Config
+from hairproxy.config.values import ConfigError
+from hairproxy.gateway import backends
+from hairproxy.gateway.plan import Plan, prepare
+from hairproxy.images.names import new_name
+from hairproxy.net.connection import Origin
+from hairproxy.runtime import Reactor, gather, run_alone
+from hairproxy.storage.store import Store
+from hairproxy.upstream.monitor import probe
+from hairproxy.upstream.worker import Slots, Worker
+
+Verdict = tuple[bool, str]
+
+
+def check(options: argparse.Namespace) -> bool:
+    plan = prepare(options.config)
+    config = plan.config
+    for endpoint, _ in plan.public:
+        print(f"listen {endpoint.description}")
+    print(*describe_upstreams(config), *describe_routes(config), sep="\n")
+    for warning in checks.warnings(config):
+        print(f"warning: {warning}")
+    verdicts: list[Verdict] = []
+    if options.probe:
+        verdicts = run_alone(lambda reactor: _try_servers(reactor, plan))
+        if any(route.offload for route in config.routes):
+            verdicts.append(_try_store("the image store", backends.image_store(config), config))
+        if config.jobs:
+            verdicts.append(_try_store("the job store", backends.job_store(config), config))
+    for passed, text in verdicts:
+        print("ok   " if passed else "FAULT", text)
+    faults = sum(not passed for passed, _ in verdicts)
+    print(
+        f"{options.config}: " + (f"valid, but {faults} of the probes failed" if faults else "valid")
+    )
+    return not faults
+
+
+async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
+    config = plan.config
+
+    async def try_worker(name: str, number: int) -> Verdict:
+        upstream = config.upstreams[name]
+        url = upstream.workers[number - 1]
+        origin = Origin(reactor, url, plan.trusts.get(upstream.tls))
+        worker = Worker(url, origin, Slots(str(url)), probed=True)
+        problem = (await probe(worker, upstream, upstream.health_check)).problem
+        return not problem, f"worker {number} {problem or 'answers'} ({url}, upstream {name})"
+
+    async def try_key_set() -> Verdict:
+        assert config.jwt is not None and config.jwt.jwks_url is not None
+        try:
+            keys = await fetch_key_set(reactor, config.jwt.jwks_url, plan.key_set_trust)
+        except ConfigError as error:
+            return False, str(error)
+        return True, f"the key set answers; signing keys: {len(keys)}"
+
+    async def try_redis() -> Verdict:
+        member = backends.fleet_member(reactor, config)
+        assert member is not None
+        link = member.link
+        link.on_state = lambda: None
+        await link.connect()
+        verdict = link.up, f"{link} " + ("answers" if link.up else f"fails: {link.trouble}")
+        link.stop()
+        return verdict
+
+    tries = [
+        try_worker(name, number)
+        for name, upstream in config.upstreams.items()
+        for number in range(1, len(upstream.workers) + 1)
+    ]
+    if config.jwt and config.jwt.jwks_url:
+        tries.append(try_key_set())
+    if config.redis:
+        tries.append(try_redis())
+    return await gather(*tries)
+
+
+def _try_store(what: str, store: Store, config: Config) -> Verdict:
+    name = new_name(b"")
+    try:
+        store.prepare()
+        free = store.free_bytes()
+        store.write(name, [b"hairproxy check"], last=True)
+        store.remove(name)
+    except OSError as error:
+        return False, f"{what} ({store}) cannot be written: {error}"
+    if free < config.images.min_free_bytes:
+        return False, f"{what} ({store}) has {free} bytes free, below images.min_free_bytes"
+    return True, f"{what} ({store}) takes files"

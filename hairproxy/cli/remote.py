@@ -1,0 +1,88 @@
+"""The commands that call a running gateway's admin API, which they find from its config."""
+
+import argparse
+import http.client
+import json
+import socket
+import ssl
+from pathlib import Path
+from typing import Any
+
+from hairproxy.config.load import load_admin
+from hairproxy.config.values import ConfigError
+from hairproxy.net.endpoints import Endpoint, parse_endpoint
+
+TIMEOUT_SECONDS = 30
+
+
+def status(options: argparse.Namespace) -> bool:
+    state = _call(options.config, "GET", "/api/state")
+    if options.json:
+        print(json.dumps(state, indent=2))
+        return True
+    for upstream in state["upstreams"]:
+        print(f"upstream {upstream['name']}: {upstream['queue_length']} waiting")
+        for worker in upstream["workers"]:
+            jobs = [f"{job['request_id']} for {job['age_seconds']} s" for job in worker["jobs"]]
+            notes = "; ".join(filter(None, [worker["reason"], *jobs]))
+            print(f"  {worker['url']}  {worker['state']}  {notes}".rstrip())
+    for name, breaker in state["breakers"].items():
+        print(f"breaker {name}: {breaker}")
+    storage = state["storage"]
+    print(f"images: {storage['images']}, {storage['used_bytes'] / 1e6:.1f} MB")
+    if storage["trouble"]:
+        print(f"image store: {storage['trouble']}")
+    if state["redis"]:
+        print(f"redis: {state['redis']}; instances: {state['instances']}")
+    return True
+
+
+def set_drained(options: argparse.Namespace) -> bool:
+    answer = _call(options.config, "POST", f"/api/{options.command}", {"worker": options.worker})
+    print(answer["worker"], "takes no new jobs" if answer["drained"] else "takes jobs again")
+    return True
+
+
+def reload(options: argparse.Namespace) -> bool:
+    _call(options.config, "POST", "/api/reload")
+    print("reloaded")
+    return True
+
+
+def _call(config: Path, method: str, path: str, body: object = None) -> Any:
+    admin = load_admin(config)
+    connection = http.client.HTTPConnection("localhost")
+    try:
+        connection.sock = _connect(parse_endpoint(admin.listen))
+        headers = {"Authorization": f"Bearer {admin.token.value}".encode()}
+        connection.request(method, path, json.dumps(body) if body else None, headers)
+        response = connection.getresponse()
+        answer = json.load(response)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise ConfigError(f"cannot reach the admin API at {admin.listen}: {error}") from None
+    finally:
+        connection.close()
+    if response.status != 200:
+        raise ConfigError(answer.get("error", {}).get("message", f"it answers {response.status}"))
+    return answer
+
+
+def _connect(endpoint: Endpoint) -> socket.socket:
+    options = endpoint.options
+    if endpoint.kind == "systemd":
+        raise OSError("the config does not give the address of a systemd socket")
+    if endpoint.kind == "unix":
+        connected = socket.socket(socket.AF_UNIX)
+        connected.settimeout(TIMEOUT_SECONDS)
+        connected.connect(options["address"])
+        return connected
+    host = options.get("interface", "")
+    host = "localhost" if host in ("", "0.0.0.0", "::") else host
+    connected = socket.create_connection((host, int(options["port"])), TIMEOUT_SECONDS)
+    if not endpoint.secure:
+        return connected
+    # The listener is known by the very certificate that the config gives it, not by a name.
+    context = ssl.create_default_context(cafile=endpoint.certificate_files[0])
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = False
+    return context.wrap_socket(connected)

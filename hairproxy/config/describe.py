@@ -1,0 +1,37 @@
+"""A config in an operator's words, for the start-up log and `hairproxy check`."""
+
+from collections.abc import Iterator
+
+from hairproxy.config.schema import Config, Route, as_list
+
+
+def describe_upstreams(config: Config) -> Iterator[str]:
+    for name, upstream in config.upstreams.items():
+        dispatch, check = upstream.dispatch, upstream.health_check
+        shown = ["request_timeout_seconds", "retry_on_failure", "max_retries"]
+        if upstream.capped:
+            shown = ["per_worker_concurrency", "queue_wait_seconds", "max_queue", *shown]
+        settings = " ".join(f"{key}={getattr(dispatch, key):g}" for key in shown)
+        probing = f"{check.path} every {check.interval_seconds:g} s" if check else "none"
+        yield f"upstream {name}: {settings}; health check: {probing}"
+        for number, worker in enumerate(upstream.workers, 1):
+            yield f"  worker {number}: {worker}"
+
+
+def describe_routes(config: Config) -> Iterator[str]:
+    for route in config.routes:
+        notes = ", ".join(_notes(route, config))
+        for path in as_list(route.path or route.prefix):
+            yield f"{'path' if route.path else 'prefix'} {path} -> {route.upstream} ({notes})"
+
+
+def _notes(route: Route, config: Config) -> Iterator[str]:
+    if config.jwt is None or route.public is True:
+        yield "no token"
+    else:
+        yield f"role {' or '.join(route.roles)}" if route.roles else "token"
+        if isinstance(route.public, list):
+            yield f"public: {' '.join(route.public)}"
+    if route.offload:
+        yield f"offload {route.offload if isinstance(route.offload, str) else 'by rules'}"
+    yield f"{route.errors} errors"

@@ -1,0 +1,184 @@
+"""Reads a file into a Config. Nothing past this module knows of the shorthand."""
+
+import difflib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+from msgspec.structs import fields, replace
+
+from hairproxy.config import checks
+from hairproxy.config.schema import (
+    MIB,
+    Admin,
+    Config,
+    ConfigFile,
+    Route,
+    Section,
+    Settings,
+    Upstream,
+    as_list,
+)
+from hairproxy.config.values import ConfigError, parse_value, value_schema
+
+T = TypeVar("T")
+
+WORKER_PATHS = (
+    "/api/v1/face/measure",
+    "/api/v1/hair/grow",
+    "/api/v1/hair/grow-b",
+    "/api/v1/face/features",
+    "/api/v1/hairline/generate",
+)
+WORKER_BODY_BYTES = 64 * MIB
+SHORTHAND_KEYS = ("shared_password", "health_check", "dispatch", "tls")
+UNCAPPED_DEFAULTS = {
+    "retry_on_failure": False,
+    "request_timeout_seconds": 60,
+    "on_disconnect": "cancel",
+}
+
+
+def load(path: Path) -> Config:
+    return parse(_read(path))
+
+
+def load_admin(path: Path) -> Admin:
+    """Only what is needed to call the admin API, which needs none of the file's other secrets."""
+    written = _read(path)
+    if "admin" not in written:
+        raise ConfigError(f"{path} has no `admin` listener")
+    return _convert(written["admin"], Admin, "admin")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        written = json.loads(path.read_bytes(), object_pairs_hook=_Object, parse_constant=_refuse)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{path}: line {error.lineno}, column {error.colno}: {error.msg}"
+        ) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}: line {line}: not UTF-8 text; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    for repeated in _repeated_keys(written, ""):
+        raise ConfigError(f"{repeated}: the key is repeated")
+    if not isinstance(written, dict):
+        raise ConfigError(f"{path} must hold one JSON object")
+    return written
+
+
+def parse(written: dict[str, Any]) -> Config:
+    # Upstreams are converted one by one, because msgspec leaves dict keys out of its paths.
+    named = written.get("upstreams", {})
+    if not isinstance(named, dict):
+        raise ConfigError("upstreams: expected an object")
+    file = _convert({**written, "upstreams": {}}, ConfigFile, "")
+    upstreams = {name: _upstream(one, f"upstreams.{name}") for name, one in named.items()}
+    settings = {one.name: getattr(file, one.name) for one in fields(Settings)}
+    shorthand = file.workers is not None
+    if file.workers is not None:
+        if "default" in upstreams:
+            raise ConfigError("upstreams.default: `workers` already makes an upstream of this name")
+        upstreams["default"] = Upstream(
+            workers=file.workers,
+            shared_password=file.shared_password,
+            health_check=file.health_check,
+            dispatch=replace(
+                file.dispatch, per_worker_concurrency=file.dispatch.per_worker_concurrency or 1
+            ),
+            tls=file.tls,
+            required=True,
+        )
+        settings["routes"] = [*file.routes, *_worker_routes(file, written)]
+        settings["metrics"] = written.get("metrics", False)
+    elif stray := [key for key in SHORTHAND_KEYS if key in written]:
+        raise ConfigError(f"{stray[0]}: needs `workers`; for a named upstream, set it there")
+    config = Config(**settings, upstreams=upstreams, unrouted_numeric=shorthand)
+    if faults := list(checks.faults(config, shorthand)):
+        raise ConfigError("\n".join(faults))
+    return config
+
+
+def json_schema() -> dict[str, Any]:
+    schema = msgspec.json.schema(ConfigFile, schema_hook=value_schema)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _worker_routes(file: ConfigFile, written: dict[str, Any]) -> Iterator[Route]:
+    replaced = {path for route in file.routes for path in as_list(route.path)}
+    limit = written.get("max_body_bytes", WORKER_BODY_BYTES)
+    for path in WORKER_PATHS:
+        if path not in replaced:
+            yield Route(path=path, offload="suffix", errors="numeric", max_body_bytes=limit)
+
+
+def _upstream(written: Any, where: str) -> Upstream:
+    if isinstance(written, str):
+        written = {"workers": [written]}
+    upstream = _convert(written, Upstream, where)
+    if upstream.capped:
+        return upstream
+    given = written.get("dispatch", {})
+    defaults = {key: value for key, value in UNCAPPED_DEFAULTS.items() if key not in given}
+    return replace(upstream, dispatch=replace(upstream.dispatch, **defaults))
+
+
+def _convert(written: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(written, kind, dec_hook=parse_value)
+    except msgspec.ValidationError as error:
+        message, _, at = str(error).partition(" - at `$")
+        where = (where + at.rstrip("`")).lstrip(".")
+        if field := re.fullmatch(
+            r"Object (contains unknown|missing required) field `(.*)`", message
+        ):
+            unknown = field[1] == "contains unknown"
+            message = f"unknown key{_suggestion(field[2], kind, at)}" if unknown else "is required"
+            where = f"{where}.{field[2]}".lstrip(".")
+        message = message.replace("`array` of length >= 1", "a list that is not empty")
+        raise ConfigError(f"{where}: {message[0].lower()}{message[1:]}") from None
+
+
+def _suggestion(key: str, kind: Any, at: str) -> str:
+    for step in re.findall(r"\.(\w+)", at):
+        kind = _section_in(next(one.type for one in fields(kind) if one.name == step))
+    close = difflib.get_close_matches(key.strip().lower(), [one.name for one in fields(kind)], 1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _section_in(annotation: Any) -> Any:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, getattr(annotation, "__args__", ()))), None)
+
+
+class _Object(dict[str, Any]):
+    """A JSON object that remembers which of its keys came twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        counts = Counter(key for key, _ in pairs) if len(pairs) > len(self) else {}
+        self.repeated = [key for key, count in counts.items() if count > 1]
+
+
+def _repeated_keys(value: Any, where: str) -> Iterator[str]:
+    if isinstance(value, _Object):
+        yield from (f"{where}.{key}".lstrip(".") for key in value.repeated)
+        for key, item in value.items():
+            yield from _repeated_keys(item, f"{where}.{key}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _repeated_keys(item, f"{where}[{index}]")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a JSON number")

@@ -1,0 +1,232 @@
+"""The configuration's types. etc/config.schema.json is generated from them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from hairproxy.config.values import BaseUrl, Network, Secret, Secrets, Url
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
+Count = Annotated[int, Meta(ge=1)]
+Amount = Annotated[int, Meta(ge=0)]
+Text = Annotated[str, Meta(min_length=1)]
+Texts = Annotated[list[Text], Meta(min_length=1)]
+Workers = Annotated[list[BaseUrl], Meta(min_length=1)]
+Preset = Literal["suffix", "openai", "a1111", "cog", "runpod", "gemini"]
+Algorithm = Literal[
+    "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
+]
+
+
+def as_list(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class HealthCheck(Section, frozen=True):
+    path: Annotated[str, Meta(pattern="^/[!-~]*$")] = "/health"
+    interval_seconds: Seconds = 8
+    timeout_seconds: Seconds = 3
+    unhealthy_threshold: Count = 2
+    healthy_threshold: Count = 1
+    expect_json: dict[str, Any] | None = None
+
+
+class Dispatch(Section, frozen=True):
+    """These are the defaults of a capped upstream; the loader knows the others."""
+
+    per_worker_concurrency: Count | None = None
+    queue_wait_seconds: Annotated[float, Meta(ge=0, le=366 * 86400)] = 30
+    request_timeout_seconds: Seconds = 120
+    retry_on_failure: bool = True
+    max_retries: Amount = 1
+    max_queue: Amount = 10000
+    busy_statuses: list[Annotated[int, Meta(ge=400, le=599)]] = field(default_factory=list)
+    on_disconnect: Literal["finish", "cancel"] = "finish"
+
+
+class Breaker(Section, frozen=True):
+    min_requests: Count = 10
+    failure_ratio: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    window_seconds: Seconds = 10
+    open_seconds: Seconds = 30
+    group: Text | None = None
+
+
+class Tls(Section, frozen=True):
+    ca_file: Path | None = None
+    certificate_file: Path | None = None
+    key_file: Path | None = None
+
+
+class Upstream(Section, frozen=True):
+    workers: Workers
+    shared_password: Secrets | None = None
+    health_check: HealthCheck | None = None
+    dispatch: Dispatch = field(default_factory=Dispatch)
+    breaker: Breaker | bool | None = None
+    required: bool = False
+    tls: Tls = Tls()
+    preserve_host: bool = False
+
+    @property
+    def capped(self) -> bool:
+        return self.dispatch.per_worker_concurrency is not None
+
+    @property
+    def breaker_settings(self) -> Breaker | None:
+        if isinstance(self.breaker, Breaker):
+            return self.breaker
+        wanted = not self.capped if self.breaker is None else self.breaker
+        return Breaker() if wanted else None
+
+
+class RateLimit(Section, frozen=True):
+    per_second: Annotated[float, Meta(gt=0)]
+    burst: Count | None = None
+    by: Literal["address", "user"] = "address"
+
+
+class Rule(Section, frozen=True):
+    path: Text
+    rename: Text | None = None
+    rename_parent: Text | None = None
+    when: dict[str, str] = field(default_factory=dict)
+    set: dict[str, str] = field(default_factory=dict)
+    data_uri_only: bool = False
+
+
+class Route(Section, frozen=True):
+    path: Text | Texts | None = None
+    prefix: Text | Texts | None = None
+    upstream: Text = "default"
+    public: bool | list[Text] = False
+    roles: Texts | None = None
+    strip_prefix: bool = False
+    offload: Preset | Annotated[list[Rule], Meta(min_length=1)] | None = None
+    errors: Literal["action_state", "numeric"] = "action_state"
+    websocket: bool | None = None
+    priority: int = 0
+    max_body_bytes: Amount | None = None
+    rate_limit: RateLimit | bool = True
+
+
+class S3(Section, frozen=True):
+    bucket: Text
+    endpoint: BaseUrl | None = None
+    region: Text = "us-east-1"
+    access_key: Secret | None = None
+    secret_key: Secret | None = None
+
+
+class Images(Section, frozen=True):
+    retention_days: Annotated[float, Meta(gt=0)] = 7
+    max_bytes: Count | None = None
+    min_free_bytes: Amount = 128 * MIB
+    cleanup_interval_seconds: Seconds = 600
+    fsync: bool = True
+    signing_key: Secrets | None = None
+    url_ttl_seconds: Seconds = 86400
+    s3: S3 | None = None
+
+
+class Jwt(Section, frozen=True):
+    jwks_url: Url | None = None
+    public_key_file: Path | None = None
+    ca_file: Path | None = None
+    issuer: Text | Texts | bool | None = None
+    audience: Text | Texts | bool | None = None
+    algorithms: Annotated[list[Algorithm], Meta(min_length=1)] = field(
+        default_factory=lambda: ["RS256"]
+    )
+    roles_claim: Text = "roles"
+    cache_seconds: Seconds = 300
+    leeway_seconds: Annotated[float, Meta(ge=0, le=86400)] = 30
+
+
+class Cors(Section, frozen=True):
+    origins: Texts
+    credentials: bool = False
+
+
+class Limits(Section, frozen=True):
+    header_seconds: Seconds = 10
+    body_idle_seconds: Seconds = 30
+    write_idle_seconds: Seconds = 60
+    keepalive_seconds: Seconds = 75
+    tunnel_idle_seconds: Seconds = 3600
+    stop_seconds: Seconds = 120
+    max_connections: Count = 20000
+    upload_memory_bytes: Amount = 64 * MIB
+    upload_total_bytes: Count = 16 * GIB
+    reply_text_bytes: Count = 64 * MIB
+    reply_inflated_bytes: Count = GIB
+
+
+class Admin(Section, frozen=True):
+    listen: Text
+    token: Secret
+
+
+class Jobs(Section, frozen=True):
+    dir: Path = field(default_factory=lambda: Path("state").absolute())
+    keep_seconds: Seconds = 86400
+    wait_seconds: Seconds = 86400
+    max_runs: Count = 3
+
+
+class Tracing(Section, frozen=True):
+    otlp_endpoint: BaseUrl
+    sample_ratio: Annotated[float, Meta(ge=0, le=1)] = 1
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    """What the file and the expanded configuration have in common."""
+
+    listen: Text | Texts = field(default_factory=lambda: ["tcp:8080:interface=127.0.0.1"])
+    reuse_port: bool = False
+    public_base_url: BaseUrl | None = None
+    static_dir: Path = field(default_factory=lambda: Path("static/annotations").absolute())
+    images: Images = Images()
+    routes: list[Route] = field(default_factory=list)
+    jwt: Jwt | None = None
+    cors: Cors | None = None
+    rate_limit: RateLimit | None = None
+    trusted_proxies: list[Network] = field(
+        default_factory=lambda: [Network.parse("127.0.0.0/8"), Network.parse("::1")]
+    )
+    max_body_bytes: Amount = 10 * MIB
+    limits: Limits = Limits()
+    metrics: bool = True
+    numeric_errors_as_200: bool = False
+    admin: Admin | None = None
+    jobs: Jobs | None = None
+    redis: Secret | None = None
+    redis_prefix: Text = "hairproxy:"
+    redis_tls: Tls = Tls()
+    tracing: Tracing | None = None
+
+
+class ConfigFile(Settings, frozen=True, kw_only=True):
+    """A hairproxy configuration file."""
+
+    schema: str | None = field(name="$schema", default=None)
+    upstreams: dict[str, Text | Upstream] = field(default_factory=dict)
+    workers: Workers | None = None
+    shared_password: Secrets | None = None
+    health_check: HealthCheck | None = field(default_factory=HealthCheck)
+    dispatch: Dispatch = field(default_factory=Dispatch)
+    tls: Tls = Tls()
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    """The file with its shorthand expanded: all that the rest of the gateway sees."""
+
+    upstreams: dict[str, Upstream]
+    unrouted_numeric: bool

@@ -1,0 +1,111 @@
+"""The failures that the gateway answers itself, and the two shapes that it gives them."""
+
+import math
+from enum import Enum
+
+import msgspec
+
+UNAVAILABLE_CODE = 1007
+UNAVAILABLE_MESSAGE = "后端服务暂不可用，请稍后重试"
+
+
+class Cause(Enum):
+    """Why a request failed. The label is its `outcome` in the log and in metrics."""
+
+    BAD_REQUEST = "bad_request", 400, "GW_BAD_REQUEST"
+    NO_TOKEN = "no_token", 401, "GW_UNAUTHORIZED"
+    INVALID_TOKEN = "invalid_token", 401, "GW_INVALID_TOKEN"
+    INVALID_CLAIMS = "invalid_claims", 401, "GW_INVALID_CLAIMS"
+    FORBIDDEN = "forbidden", 403, "GW_FORBIDDEN"
+    NOT_FOUND = "not_found", 404, "GW_NOT_FOUND"
+    WRONG_METHOD = "wrong_method", 405, "GW_BAD_REQUEST"
+    CLIENT_TIMEOUT = "client_timeout", 408, "GW_BAD_REQUEST"
+    CONFLICT = "conflict", 409, "GW_CONFLICT"
+    TOO_LARGE = "too_large", 413, "GW_REQUEST_TOO_LARGE"
+    BAD_RANGE = "bad_range", 416, "GW_BAD_REQUEST"
+    KEY_REUSED = "key_reused", 422, "GW_IDEMPOTENCY_KEY_REUSED"
+    RATE_LIMITED = "rate_limited", 429, "GW_RATE_LIMITED"
+    HEADERS_TOO_LARGE = "headers_too_large", 431, "GW_REQUEST_TOO_LARGE"
+    CLIENT_GONE = "client_gone", 499, "GW_BAD_REQUEST"
+    INTERNAL = "internal_error", 500, "GW_INTERNAL_ERROR"
+    NO_WORKER = "no_worker", 503, "GW_UPSTREAM_UNAVAILABLE"
+    QUEUE_FULL = "queue_full", 503, "GW_UPSTREAM_UNAVAILABLE"
+    QUEUE_TIMEOUT = "queue_timeout", 503, "GW_UPSTREAM_UNAVAILABLE"
+    RETRIES_SPENT = "retries_spent", 503, "GW_UPSTREAM_UNAVAILABLE"
+    REDIS_DOWN = "redis_down", 503, "GW_UPSTREAM_UNAVAILABLE"
+    STORAGE = "storage_failed", 503, "GW_UPSTREAM_UNAVAILABLE"
+    OVERLOADED = "overloaded", 503, "GW_UPSTREAM_UNAVAILABLE"
+    STOPPING = "stopping", 503, "GW_UPSTREAM_UNAVAILABLE"
+    CIRCUIT_OPEN = "circuit_open", 503, "GW_CIRCUIT_OPEN"
+    KEYS_UNAVAILABLE = "keys_unavailable", 503, "GW_AUTH_UNAVAILABLE"
+    UPSTREAM_TIMEOUT = "upstream_timeout", 504, "GW_UPSTREAM_TIMEOUT"
+
+    def __init__(self, label: str, status: int, code: str) -> None:
+        self.label = label
+        self.status = status
+        self.code = code
+
+
+# Clients of the numeric shape see all of these as one fixed 503 answer.
+POOL_UNAVAILABLE = frozenset(
+    {
+        Cause.NO_WORKER,
+        Cause.QUEUE_FULL,
+        Cause.QUEUE_TIMEOUT,
+        Cause.RETRIES_SPENT,
+        Cause.UPSTREAM_TIMEOUT,
+        Cause.REDIS_DOWN,
+        Cause.STOPPING,
+    }
+)
+
+
+class GatewayError(Exception):
+    """The message is shown to the client, so it holds no secret and no worker's address."""
+
+    def __init__(
+        self,
+        cause: Cause,
+        message: str,
+        retry_after: float | None = None,
+        headers: tuple[tuple[bytes, bytes], ...] = (),
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.message = message
+        self.headers = headers
+        if retry_after is None and cause.status == 503:
+            retry_after = 5
+        self.retry_after = None if retry_after is None else max(1, math.ceil(retry_after))
+
+    def render(
+        self, request_id: str, numeric: bool
+    ) -> tuple[int, list[tuple[bytes, bytes]], bytes]:
+        """Return the status, headers and body of the answer."""
+        status, message, retry_after = self.cause.status, self.message, self.retry_after
+        body: dict[str, object]
+        if numeric:
+            if self.cause in POOL_UNAVAILABLE:
+                status, message, retry_after = 503, UNAVAILABLE_MESSAGE, retry_after or 5
+            body = {
+                "code": UNAVAILABLE_CODE,
+                "message": message,
+                "request_id": request_id,
+                "data": None,
+            }
+        else:
+            error = {"code": self.cause.code, "message": message, "request_id": request_id}
+            wait = {"retry_after": retry_after} if retry_after else {}
+            body = {"success": False, "error": {**error, **wait}}
+        headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
+        if retry_after:
+            headers.append((b"Retry-After", b"%d" % retry_after))
+        return status, [*headers, *self.headers], msgspec.json.encode(body)
+
+
+def internal_error() -> GatewayError:
+    return GatewayError(Cause.INTERNAL, "the gateway failed; its log has the details")
+
+
+def client_gone() -> GatewayError:
+    return GatewayError(Cause.CLIENT_GONE, "the client hung up")

@@ -1,0 +1,58 @@
+"""The job ledger of a fleet. Only records are in Redis; uploads and results are in a store."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hairproxy.errors import GatewayError
+from hairproxy.fleet.link import Link
+from hairproxy.jobs.record import Job, decode, encode
+
+
+class RedisLedger:
+    def __init__(self, link: Link) -> None:
+        self.on_change: Callable[[str, str], None] = lambda job_id, status: None
+        self.on_amnesia: Callable[[], None] = lambda: None
+        self._link = link
+        self._answer_lost = False
+
+    def open(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+    async def _with_job(self, action: str, job: Job) -> Any:
+        fields = (job.key or "", job.upstream, job.status, job.created, job.expires or "")
+        return await self._link.run("jobs", action, job.id, *fields, encode(job))
+
+    async def add(self, job: Job) -> Job:
+        try:
+            return decode(await self._with_job("add", job))
+        except GatewayError:
+            self._answer_lost = True
+            raise
+
+    async def get(self, job_id: str) -> Job | None:
+        record = await self._link.run("jobs", "get", job_id)
+        return decode(record) if record else None
+
+    async def find(self, key: str) -> Job | None:
+        record = await self._link.run("jobs", "find", key)
+        return decode(record) if record else None
+
+    async def replace(self, job: Job, only_if_queued: bool = False) -> bool:
+        return bool(await self._with_job("replace-queued" if only_if_queued else "replace", job))
+
+    async def adopt(self) -> list[Job]:
+        # Redis may have given us jobs in a call whose answer never came.
+        action = "held" if self._answer_lost else "adopt"
+        self._answer_lost = True
+        records = await self._link.run("jobs", action)
+        self._answer_lost = False
+        return [decode(record) for record in records]
+
+    async def expire(self, now: float) -> list[Job]:
+        return [decode(record) for record in await self._link.run("jobs", "expire", now)]
+
+    async def position(self, job: Job) -> int:
+        return int(await self._with_job("position", job))

@@ -1,0 +1,169 @@
+"""The connections to Redis: one for scripts and one for news. No call on them can hang."""
+
+import hashlib
+import secrets
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import txredisapi
+from twisted.internet.defer import Deferred, fail
+from twisted.internet.protocol import connectionDone
+from twisted.python.failure import Failure
+
+from hairproxy.config.schema import Config
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.net.connect import connect, describe
+from hairproxy.net.tls import ClientTls
+from hairproxy.net.wire import Wire
+from hairproxy.runtime import Deadline, Reactor, log, spawn, warn_once
+
+ANSWER_SECONDS = 1
+RECONNECT_SECONDS = 0.2
+
+
+def _load_scripts() -> dict[str, str]:
+    folder = resources.files(__package__) / "scripts"
+    texts = {file.name.removesuffix(".lua"): file.read_text("utf-8") for file in folder.iterdir()}
+    common = texts.pop("common")
+    return {name: common + text for name, text in texts.items()}
+
+
+_SCRIPTS = _load_scripts()
+_DIGESTS = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in _SCRIPTS.items()}
+
+
+def _unreachable() -> GatewayError:
+    return GatewayError(Cause.REDIS_DOWN, "the gateway's shared state is unavailable")
+
+
+class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
+    """Gives up on the whole connection when Redis is silent while it owes an answer."""
+
+    def __init__(self, link: "Link") -> None:
+        super().__init__(charset=None, convertNumbers=False)
+        self._link = link
+        self._owed = 0
+        self._silence = Deadline(link.reactor, self.drop)
+        self.loss = "no answer in time"
+
+    def connectionMade(self) -> None:
+        self._wire = Wire(self.transport, self._link.reactor, ANSWER_SECONDS)
+
+    def ask(self, *command: object) -> Deferred[Any]:
+        if not self.connected:
+            return fail(txredisapi.ConnectionError())
+        if not self._owed:
+            self._silence.after(ANSWER_SECONDS)
+        self._owed += 1
+        answer: Deferred[Any] = self.execute_command(*command)
+        return answer
+
+    def replyReceived(self, reply: Any) -> None:
+        if self._link.news_connection is self and isinstance(reply, list):
+            return self._link.on_news(reply[2].decode())
+        self._owed -= 1
+        if self._owed > 0 and self.connected:
+            self._silence.after(ANSWER_SECONDS)
+        else:
+            self._silence.clear()
+        super().replyReceived(reply)
+        return None
+
+    def drop(self) -> None:
+        self._wire.abort()
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._silence.close()
+        if self._wire.open:
+            self.loss = describe(reason.value)
+        self._wire.lost()
+        self._link.lost(self)
+        super().connectionLost(reason)
+
+
+class Link:
+    def __init__(self, reactor: Reactor, config: Config) -> None:
+        assert config.redis is not None
+        self.reactor = reactor
+        self.instance = secrets.token_hex(8)
+        self.up = False
+        self.trouble: str | None = None
+        self.on_news: Callable[[str], None] = lambda news: None
+        self.on_state: Callable[[], None] = lambda: None
+        self.news_connection: _Connection | None = None
+        self._url = urlsplit(config.redis.value)
+        self._prefix = config.redis_prefix
+        self._trust = ClientTls(config.redis_tls) if self._url.scheme == "rediss" else None
+        self._connections: list[_Connection] = []
+        self._retry = Deadline(reactor, lambda: spawn(self.connect()))
+        self._stopped = False
+
+    def __str__(self) -> str:
+        return f"Redis at {self._url.netloc.rpartition('@')[2]}"
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._retry.close()
+        self._go_down("stopped")
+
+    def run(self, script: str, *arguments: object) -> Deferred[Any]:
+        if not self.up:
+            return fail(_unreachable())
+        command = ("EVALSHA", _DIGESTS[script], 0, self._prefix, self.instance, *arguments)
+        return self._connections[0].ask(*command).addErrback(self._failed)
+
+    def _failed(self, failure: Failure) -> None:
+        if failure.check(txredisapi.ResponseError):
+            # Out of memory, read-only, scripts flushed: connecting afresh finds out which.
+            self._go_down(failure.getErrorMessage())
+        raise _unreachable()
+
+    async def connect(self) -> None:
+        try:
+            commands = await self._open()
+            for answer in [commands.ask("SCRIPT", "LOAD", text) for text in _SCRIPTS.values()]:
+                answer.addErrback(lambda _: None)
+            await commands.ask("SET", f"{self._prefix}write-check", 1, "PX", 1000)
+            news = await self._open()
+            await news.ask("SUBSCRIBE", f"{self._prefix}news")
+        except txredisapi.ConnectionError:
+            return self._go_down(self.trouble or "the connection closed")
+        except Exception as error:
+            return self._go_down(describe(error))
+        if self._stopped or not commands.connected:
+            return self._go_down("the connection closed")
+        self.news_connection, self.up, self.trouble = news, True, None
+        log.info("connected to {redis}", redis=str(self))
+        return self.on_state()
+
+    async def _open(self) -> _Connection:
+        url = self._url
+        connection = _Connection(self)
+        host, port = url.hostname or "", url.port or 6379
+        connecting = connect(self.reactor, host, port, self._trust, connection, ANSWER_SECONDS)
+        await connecting.addTimeout(ANSWER_SECONDS, self.reactor)
+        self._connections.append(connection)
+        if url.password is not None:
+            user = [unquote(url.username)] if url.username else []
+            await connection.ask("AUTH", *user, unquote(url.password))
+        if database := url.path.strip("/"):
+            await connection.ask("SELECT", database)
+        return connection
+
+    def lost(self, connection: _Connection) -> None:
+        if connection in self._connections:
+            self.trouble = connection.loss
+            if self.up:
+                self._go_down(connection.loss)
+
+    def _go_down(self, trouble: str) -> None:
+        connections, self._connections = self._connections, []
+        self.up, self.trouble, self.news_connection = False, trouble, None
+        for connection in connections:
+            connection.drop()
+        if not self._stopped:
+            warn_once("redis", f"cannot use {self}: {trouble}")
+            self._retry.after(RECONNECT_SECONDS)
+            self.on_state()

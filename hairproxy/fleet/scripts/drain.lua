@@ -1,0 +1,3 @@
+redis.call(ARGV[4] == '1' and 'SADD' or 'SREM', prefix .. 'drained', ARGV[3])
+announce('drained')
+return 0

@@ -1,0 +1,97 @@
+-- The job ledger. A job is a hash; sorted sets index it by holder, by upstream and by expiry.
+local action = ARGV[3]
+local expiring, holders = prefix .. 'jobs-expiring', prefix .. 'job-holders'
+local function job(id) return prefix .. 'job:' .. id end
+local function held_by(instance) return prefix .. 'jobs-held:' .. instance end
+local function queued(upstream) return prefix .. 'jobs-queued:' .. upstream end
+local function named(key) return prefix .. 'job-key:' .. key end
+local function record(id) return id and redis.call('HGET', job(id), 'record') end
+
+local function free_key(id)
+  local key = redis.call('HGET', job(id), 'key')
+  if key and redis.call('GET', named(key)) == id then redis.call('DEL', named(key)) end
+end
+
+local function hold(id, created)
+  redis.call('HSET', job(id), 'holder', me)
+  redis.call('ZADD', held_by(me), created, id)
+  redis.call('SADD', holders, me)
+end
+
+local id, key, upstream, status, created, expires, packed = unpack(ARGV, 4, 10)
+
+local function store(holder)
+  free_key(id)
+  if key ~= '' then redis.call('SET', named(key), id, 'NX') end
+  redis.call('HSET', job(id), 'record', packed, 'status', status, 'key', key)
+  if status == 'queued' then
+    redis.call('ZADD', queued(upstream), created, id)
+  else
+    redis.call('ZREM', queued(upstream), id)
+  end
+  if expires == '' then return hold(id, created) end
+  redis.call('ZREM', held_by(holder), id)
+  redis.call('ZADD', expiring, expires, id)
+end
+
+if action == 'add' then
+  local known = record(id) or (key ~= '' and record(redis.call('GET', named(key))))
+  if not known then store(me) end
+  return known or packed
+
+elseif action == 'replace' or action == 'replace-queued' then
+  local before, holder = unpack(redis.call('HMGET', job(id), 'status', 'holder'))
+  if action == 'replace-queued' then
+    if before ~= 'queued' then return 0 end
+  elseif before then -- If Redis has lost the job, its holder stores it again.
+    if holder ~= me then return 0 end
+    -- The same change twice: its first answer was lost on the way.
+    if before ~= 'queued' and before ~= 'running' then return record(id) == packed and 1 or 0 end
+  end
+  store(holder or me)
+  announce('job ' .. id .. ' ' .. status)
+  return 1
+
+elseif action == 'get' then
+  return record(id)
+
+elseif action == 'find' then
+  return record(redis.call('GET', named(ARGV[4])))
+
+elseif action == 'position' then
+  return redis.call('ZCOUNT', queued(upstream), '-inf', '(' .. created) + 1
+
+elseif action == 'adopt' then
+  local adopted = {}
+  -- After an outage every instance looks dead until it has had time to come back.
+  if settling() then return adopted end
+  for _, holder in ipairs(redis.call('SMEMBERS', holders)) do
+    if holder ~= me and not alive(holder) then
+      local taken = redis.call('ZPOPMIN', held_by(holder), 100)
+      if #taken == 0 then redis.call('SREM', holders, holder) end
+      for index = 1, #taken, 2 do
+        hold(taken[index], taken[index + 1])
+        table.insert(adopted, record(taken[index]))
+      end
+    end
+  end
+  return adopted
+
+elseif action == 'held' then
+  local records = {}
+  for _, one in ipairs(redis.call('ZRANGE', held_by(me), 0, -1)) do
+    table.insert(records, record(one))
+  end
+  return records
+
+elseif action == 'expire' then
+  local removed = {}
+  for _, one in ipairs(redis.call('ZRANGEBYSCORE', expiring, '-inf', ARGV[4], 'LIMIT', 0, 100)) do
+    local kept = record(one)
+    if kept then table.insert(removed, kept) end
+    free_key(one)
+    redis.call('DEL', job(one))
+    redis.call('ZREM', expiring, one)
+  end
+  return removed
+end

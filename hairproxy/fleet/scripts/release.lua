@@ -1,0 +1,10 @@
+-- Give back a lease, or with an empty token a place in line.
+local url, token = ARGV[3], ARGV[4]
+if token == '' then
+  redis.call('ZREM', prefix .. 'waiters:' .. url, me)
+else
+  redis.call('ZREM', prefix .. 'leases:' .. url, token)
+  redis.call('HSET', prefix .. 'last-busy', url, now)
+end
+wake_waiters(url)
+return 0

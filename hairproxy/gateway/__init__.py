@@ -1,0 +1,1 @@
+"""What outlives a reload, and how a config is applied to it."""

@@ -1,0 +1,84 @@
+"""A config and everything that it points to, read and checked before any of it is used."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+
+from OpenSSL import SSL
+
+from hairproxy.auth.keys import Key, key_set_trust, read_key_file
+from hairproxy.config.load import load
+from hairproxy.config.schema import Config, Tls, as_list
+from hairproxy.config.values import ConfigError
+from hairproxy.net.endpoints import Endpoint, parse_endpoint
+from hairproxy.net.tls import ClientTls
+
+FIXED_AT_START = (
+    "reuse_port",
+    "static_dir",
+    "images.s3",
+    "images.fsync",
+    "jobs.dir",
+    "redis",
+    "redis_prefix",
+    "redis_tls",
+    "tracing.otlp_endpoint",
+)
+
+
+@dataclass
+class Plan:
+    config: Config
+    public: list[tuple[Endpoint, SSL.Context | None]]
+    admin: list[tuple[Endpoint, SSL.Context | None]]
+    trusts: dict[Tls, ClientTls]
+    key_set_trust: ClientTls | None
+    # For a key set, None until it has been fetched.
+    keys: list[Key] | None
+
+
+def prepare(path: Path) -> Plan:
+    """Blocks on files."""
+    config = load(path)
+    trusts: dict[Tls, ClientTls] = {}
+    for name, upstream in config.upstreams.items():
+        secure = any(worker.scheme == "https" for worker in upstream.workers)
+        if secure and upstream.tls not in trusts:
+            try:
+                trusts[upstream.tls] = ClientTls(upstream.tls)
+            except ConfigError as error:
+                raise ConfigError(f"tls of upstream {name}: {error}") from None
+    jwt = config.jwt
+    return Plan(
+        config,
+        list(_listeners("listen", as_list(config.listen))),
+        list(_listeners("admin.listen", [config.admin.listen] if config.admin else [])),
+        trusts,
+        key_set_trust(jwt) if jwt else None,
+        read_key_file(jwt.public_key_file) if jwt and jwt.public_key_file else None,
+    )
+
+
+def _listeners(key: str, descriptions: list[str]) -> Iterator[tuple[Endpoint, SSL.Context | None]]:
+    for description in descriptions:
+        try:
+            endpoint = parse_endpoint(description)
+            yield endpoint, endpoint.load_context()
+        except ConfigError as error:
+            raise ConfigError(f"{key}: {description}: {error}") from None
+
+
+def needing_restart(running: Plan, new: Plan) -> Iterator[str]:
+    for key, before, after in (
+        ("listen", running.public, new.public),
+        ("admin.listen", running.admin, new.admin),
+    ):
+        if [one.identity for one, _ in before] != [one.identity for one, _ in after]:
+            yield key
+    yield from (key for key in FIXED_AT_START if _at(running.config, key) != _at(new.config, key))
+
+
+def _at(config: Config, key: str) -> object:
+    section = getattr(config, key.partition(".")[0])
+    return None if section is None else attrgetter(key)(config)

@@ -1,0 +1,143 @@
+"""What the gateway says about itself: probes, live metrics, and the admin API's state."""
+
+import time
+from collections.abc import Iterable, Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from hairproxy.exchange import Reply
+from hairproxy.gateway.core import Gateway
+from hairproxy.observe.metrics import CONTENT_TYPE
+from hairproxy.stages.breaker import STATES
+from hairproxy.upstream.pool import Pool
+from hairproxy.upstream.view import FleetView
+from hairproxy.upstream.worker import Worker
+
+
+def health(gateway: Gateway) -> Reply:
+    pools, view = list(gateway.registry.pools.values()), gateway.view
+    pools = [pool for pool in pools if pool.capped] or pools
+    return Reply.json(
+        {
+            "status": "ok",
+            "workers_total": len({one.url for pool in pools for one in pool.workers}),
+            "workers_online": len({one.url for pool in pools for one in pool.online}),
+            "workers_busy": len({w.url for pool in pools for w in pool.workers if view.running(w)}),
+            "queue_length": sum(map(view.queue_length, pools)),
+        }
+    )
+
+
+async def readiness(gateway: Gateway) -> Reply:
+    up = await gateway.readiness.upstreams()
+    pools = gateway.registry.pools
+    ready = all(up[name] for name in up if pools[name].settings.required)
+    parts = {}
+    if gateway.member is not None:
+        parts["redis"] = gateway.member.link.up
+    if any(route.offload for route in gateway.config.routes):
+        parts["image_store"] = gateway.library.shelf.trouble is None
+    body = {
+        "ready": ready,
+        "degraded": not all([*up.values(), *parts.values()]),
+        "upstreams": {name: "up" if is_up else "down" for name, is_up in up.items()},
+        **{name: "up" if is_up else "down" for name, is_up in parts.items()},
+    }
+    return Reply.json(body, 200 if ready else 503)
+
+
+async def metrics(gateway: Gateway) -> Reply:
+    text = await gateway.threads.run(gateway.recorder.metrics.render, list(_live(gateway)))
+    return Reply(200, [(b"Content-Type", CONTENT_TYPE)], text)
+
+
+def _family(name: str, text: str, labels: str, rows: Iterable[tuple[object, ...]]) -> Metric:
+    """Each row is its labels, then its value."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"hairproxy_{name}", text, labels=labels.split())
+    for *values, value in rows:
+        assert isinstance(value, (int, float))
+        family.add_metric(list(map(str, values)), value)
+    return family
+
+
+def _live(gateway: Gateway) -> Iterator[Metric]:
+    pools, library, now = gateway.registry.pools, gateway.library, gateway.reactor.seconds()
+    for name, text, measure in (
+        ("queue_length", "Requests waiting for a worker.", lambda pool: pool.waiting),
+        ("workers", "Workers in the config.", lambda pool: len(pool.workers)),
+        ("workers_up", "Workers that may be given work.", lambda pool: len(pool.online)),
+        ("workers_busy", "Workers with a job.", lambda p: sum(bool(w.running) for w in p.workers)),
+        ("retries_total", "Requests sent again after a failure.", lambda pool: pool.retries),
+    ):
+        yield _family(name, text, "upstream", [(key, measure(one)) for key, one in pools.items()])
+    breakers = gateway.circuits.items()
+    states = [(name, state, one.state(now) == state) for name, one in breakers for state in STATES]
+    yield _family("breaker_state", "1 for each breaker's state.", "breaker state", states)
+    refreshes = gateway.keys.refreshes.items()
+    yield _family("key_refreshes_total", "Fetches of the key set.", "result", refreshes)
+    ended = gateway.recorder.jobs_ended.items()
+    yield _family("jobs_total", "Jobs that have run to an end.", "status", ended)
+    for name, text, value in (
+        ("images_stored_total", "Images stored.", library.images_stored),
+        ("image_stored_bytes_total", "Bytes of images stored.", library.bytes_stored),
+        ("image_store_used_bytes", "Bytes of images kept.", library.usage.bytes),
+        ("image_store_free_bytes", "Free space for images.", library.shelf.free_bytes or 0),
+        ("image_store_up", "1 if images can be stored.", library.shelf.trouble is None),
+        ("upload_held_bytes", "Bytes of uploads in hand.", gateway.spool.total_bytes),
+    ):
+        yield _family(name, text, "", [(value,)])
+    if gateway.member is not None:
+        yield _family("redis_up", "1 if Redis answers.", "", [(gateway.member.link.up,)])
+
+
+def state(gateway: Gateway) -> dict[str, object]:
+    view, library, now = gateway.view, gateway.library, gateway.reactor.seconds()
+    pools = gateway.registry.pools.values()
+    return {
+        "time": time.time(),
+        "instances": 1 + len(view.others),
+        "redis": gateway.member and ("up" if gateway.member.link.up else "down"),
+        "upstreams": [
+            {
+                "name": pool.name,
+                "per_worker_concurrency": pool.settings.dispatch.per_worker_concurrency,
+                "queue_length": view.queue_length(pool),
+                "job_seconds": pool.job_seconds,
+                "workers": [_worker(pool, one, view) for one in [*pool.workers, *pool.leaving]],
+            }
+            for pool in pools
+        ],
+        "queue": {"length": sum(map(view.queue_length, pools))},
+        "breakers": {name: circuit.state(now) for name, circuit in gateway.circuits.items()},
+        "storage": {
+            "images": library.usage.files,
+            "used_bytes": library.usage.bytes,
+            "max_bytes": gateway.config.images.max_bytes,
+            "free_bytes": library.shelf.free_bytes,
+            "trouble": library.shelf.trouble,
+            "upload_bytes": gateway.spool.total_bytes,
+        },
+        "jobs": _jobs(gateway),
+        "failures": gateway.recorder.history.failures(),
+    }
+
+
+def _worker(pool: Pool, worker: Worker, view: FleetView) -> dict[str, object]:
+    word, reason = view.state(pool, worker)
+    return {
+        "url": worker.url,
+        "state": word,
+        "reason": reason,
+        "drained": worker.drained,
+        "running": view.running(worker),
+        "jobs": view.jobs(pool, worker),
+    }
+
+
+def _jobs(gateway: Gateway) -> dict[str, int] | None:
+    if gateway.desk is None:
+        return None
+    held = gateway.desk.runner.held.values()
+    running = sum(one.started is not None for one in held)
+    return {"queued": len(held) - running, "running": running, **gateway.recorder.jobs_ended}

@@ -1,0 +1,79 @@
+"""Decodes the inside of a JSON string as base64, piece by piece, and strictly."""
+
+import binascii
+import re
+
+import msgspec
+import pybase64
+
+# The first piece must be this long, or the whole string, for a data URI to be recognised.
+HEAD_BYTES = 2048
+
+_DATA_URI = re.compile(rb"data:[^,]{0,256};base64,", re.IGNORECASE)
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+_string = msgspec.json.Decoder(str).decode
+
+
+class NotBase64(Exception):
+    pass
+
+
+def _unescape(text: bytes | memoryview) -> bytes:
+    try:
+        return _string(b"".join((b'"', text, b'"'))).encode()
+    except (msgspec.DecodeError, UnicodeError):
+        raise NotBase64 from None
+
+
+def is_data_uri(head: bytes) -> bool:
+    """`head` is the start of a string as written, with no escape cut short."""
+    try:
+        return _DATA_URI.match(_unescape(head.partition(b",")[0]) + b",") is not None
+    except NotBase64:
+        return False
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._tail: bytes | None = None
+        self._plain = True
+
+    def feed(self, data: bytes, start: int, end: int) -> bytes:
+        """Decode `data[start:end]`, which must not end in the middle of an escape."""
+        text: bytes | memoryview = memoryview(data)[start:end]
+        if data.find(b"\\", start, end) >= 0:
+            text = _unescape(text)
+        if self._tail is None:
+            self._tail = b""
+            if uri := _DATA_URI.match(text):
+                text = text[uri.end() :]
+        text = b"".join((self._tail, text))
+        if self._plain:
+            try:
+                return self._decode(text)
+            except NotBase64:
+                self._plain = False
+        return self._decode(text.translate(_STANDARD_ALPHABET, b"\r\n"))
+
+    def _decode(self, text: bytes) -> bytes:
+        # The last group is kept back, since only it may be padded.
+        whole = max(len(text) - 1, 0) // 4 * 4
+        if text[whole - 1 : whole] == b"=":
+            raise NotBase64
+        decoded = _strict(memoryview(text)[:whole])
+        self._tail = text[whole:]
+        return decoded
+
+    def finish(self) -> bytes:
+        tail = (self._tail or b"").translate(_STANDARD_ALPHABET, b"\r\n")
+        digits = tail.rstrip(b"=")
+        if tail and not digits:
+            raise NotBase64
+        return _strict(digits + b"=" * (-len(digits) % 4))
+
+
+def _strict(text: bytes | memoryview) -> bytes:
+    try:
+        return pybase64.b64decode(text, validate=True)
+    except binascii.Error:
+        raise NotBase64 from None

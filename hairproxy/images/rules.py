@@ -1,0 +1,133 @@
+"""Offload rules, compiled into a map of the places in a document that matter."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+
+from hairproxy.config.rulepaths import ANY_DEPTH, ITEM, is_key, steps
+from hairproxy.config.schema import Rule
+
+PRESETS: dict[str, list[Rule]] = {
+    "suffix": [Rule("data.**.*_base64", rename="*_url")],
+    "openai": [Rule("data[].b64_json", rename="url")],
+    "a1111": [Rule("images[]")],
+    "cog": [Rule("output.**", data_uri_only=True)],
+    "runpod": [Rule("output.images[].data", when={"type": "base64"}, set={"type": "s3_url"})],
+    # streamGenerateContent answers with a list of replies.
+    "gemini": [
+        Rule(
+            f"{root}candidates[].content.parts[].inlineData.data",
+            rename="fileUri",
+            rename_parent="fileData",
+        )
+        for root in ("", "[].")
+    ],
+}
+
+# The depth of the structures that one match of a skipping pattern can pass over.
+SKIP_DEPTH = 6
+
+State = tuple[int, int]
+
+
+class RuleSet:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self.paths = [steps(rule.path) for rule in rules]
+        self._places: dict[frozenset[State], Place] = {}
+        self.root = self.place((index, 0) for index in range(len(rules)))
+
+    def place(self, states: Iterable[State]) -> "Place":
+        """A state is a rule and how many steps of its path are behind."""
+        reached = set()
+        for rule, done in states:
+            reached.add((rule, done))
+            while self.paths[rule][done : done + 1] == (ANY_DEPTH,):
+                done += 1
+                reached.add((rule, done))
+        key = frozenset(reached)
+        if key not in self._places:
+            self._places[key] = Place(self, key)
+        return self._places[key]
+
+
+class Place:
+    """A position in a document, as far as the rules can tell positions apart."""
+
+    def __init__(self, rules: RuleSet, states: frozenset[State]) -> None:
+        self._rules = rules
+        self._open = [(rule, done) for rule, done in states if done < len(rules.paths[rule])]
+        finished = min(states.difference(self._open), default=None)
+        # The rule that takes a string found here, and the last step of its path.
+        self.rule = None if finished is None else rules.rules[finished[0]]
+        self.step = "" if finished is None else rules.paths[finished[0]][-1]
+        self.takes_lists = self.rule is not None and is_key(self.step)
+        ahead = [(rules.rules[rule], rules.paths[rule][done:]) for rule, done in self._open]
+        self.skip = _skipper(frozenset(mark for one in ahead for mark in _marks(*one)))
+
+    def enter(self, key: str | None) -> "Place":
+        """The place under a key, or with None in a list's item."""
+        states = []
+        for rule, done in self._open:
+            step = self._rules.paths[rule][done]
+            if step == ANY_DEPTH:
+                states.append((rule, done))
+            elif step == ITEM if key is None else step != ITEM and _matches(step, key):
+                states.append((rule, done + 1))
+        return self._rules.place(states)
+
+    def renamed(self, key: str) -> str:
+        assert self.rule is not None
+        rename = self.rule.rename or key
+        if self.rule.rename and rename.startswith("*"):
+            return key.removesuffix(self.step[1:]) + rename[1:]
+        return rename
+
+
+def _matches(step: str, key: str) -> bool:
+    return key.endswith(step[1:]) if step.startswith("*") else key == step
+
+
+ANY_STRING, DATA_URI = "*", "data:"
+
+
+def _marks(rule: Rule, ahead: tuple[str, ...]) -> list[str]:
+    """Strings, one of which is in any piece of JSON that this rule has a use for."""
+    keys: Sequence[str | None]
+    if is_key(ahead[-1]):
+        keys = [ahead[-1], rule.rename, rule.rename_parent, *rule.when, *rule.set]
+    else:
+        keys = [step for step in ahead if is_key(step)][-1:]
+    if not keys:
+        return [DATA_URI if rule.data_uri_only else ANY_STRING]
+    return [key if key.startswith("*") else f'"{key}' for key in keys if key]
+
+
+@cache
+def _skipper(marks: frozenset[str]) -> re.Pattern[bytes]:
+    """A pattern for a run of whole items or members, with their commas, that hold no mark.
+
+    It does the bulk of the scanning. It need not tell valid JSON, which is checked at the end.
+    """
+    if ANY_STRING in marks:
+        string = "(?!)"
+    else:
+        start = "(?!data:)" if DATA_URI in marks else ""
+        # An escaped ASCII character could be hiding a mark.
+        escape = r"\\(?!u00[2-7])." if marks else r"\\."
+        ends = "".join(f"(?<!{re.escape(mark.lstrip('*'))})" for mark in marks - {DATA_URI})
+        string = rf'"{start}[^"\\]*+(?:{escape}[^"\\]*+)*+{ends}"'
+    plain = r'[^"\[\]{}]*+'
+    group = "(?!)"
+    for _ in range(SKIP_DEPTH):
+        group = rf"[\[{{]{plain}(?:(?:{string}|{group}){plain})*+[\]}}]"
+    between = r'[^"\[\]{},]*+'
+    return re.compile(rf"(?:{between}(?:(?:{string}|{group}){between})*+,)*+".encode())
+
+
+@cache
+def preset(name: str) -> RuleSet:
+    return RuleSet(PRESETS[name])
+
+
+NO_RULES = RuleSet([])

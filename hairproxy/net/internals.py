@@ -1,0 +1,57 @@
+"""Every use of what Twisted does not promise to keep. tests/net/test_internals.py pins each."""
+
+from collections.abc import Callable
+from typing import Any
+
+from OpenSSL import SSL
+from twisted.internet._sslverify import ClientTLSOptions
+from twisted.internet.endpoints import _parse
+from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
+from twisted.logger import FileLogObserver, globalLogPublisher
+
+
+def split_endpoint(description: str) -> tuple[list[str], dict[str, str]]:
+    """Split `kind:argument:key=value`, honouring Twisted's backslash escapes."""
+    arguments, options = _parse(description)
+    return arguments, options
+
+
+def client_creator(context: SSL.Context, host: str) -> IOpenSSLClientConnectionCreator:
+    """What `optionsForClientTLS` returns, which checks the host's name by service-identity.
+
+    That function builds a context of its own for each host, at 15 ms each, and cannot present
+    a client certificate with its chain.
+    """
+    return ClientTLSOptions(lambda _: SSL.Connection(context), host)
+
+
+def log_files() -> list[FileLogObserver]:
+    """The observers through which twistd writes to stdout or its log file."""
+    observers: list[Any] = globalLogPublisher._observers
+    return [observer for observer in observers if isinstance(observer, FileLogObserver)]
+
+
+def take_over_writes(
+    transport: Any, write: Callable[[bytes], None], writable: Callable[[], bool]
+) -> None:
+    """Route a TCP transport's output through our own buffer.
+
+    Twisted's buffer copies every byte and waits a reactor turn before it sends. `writable` is
+    called when the socket has room, and returns whether it has nothing more to send.
+    """
+
+    def do_write() -> Any:
+        if writable():
+            if transport.disconnecting:
+                return type(transport).doWrite(transport)
+            transport.stopWriting()
+        return None
+
+    transport.write = write
+    transport.doWrite = do_write
+
+
+def give_back_writes(transport: Any) -> None:
+    """Break the reference cycle, so that a closed connection is freed at once."""
+    vars(transport).pop("write", None)
+    vars(transport).pop("doWrite", None)

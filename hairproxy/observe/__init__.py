@@ -1,0 +1,1 @@
+"""The request log, metrics, spans and the dashboard's history."""

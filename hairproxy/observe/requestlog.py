@@ -1,0 +1,117 @@
+"""One JSON line for each request, in twistd's log.
+
+Twisted takes longer to format a log event than the gateway takes to relay a small request, so
+under load the lines of 20 ms go out as one event.
+"""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from twisted.internet.interfaces import IReactorTime
+from twisted.logger import Logger
+
+from hairproxy.exchange import Exchange
+from hairproxy.images import names
+from hairproxy.net.internals import log_files
+from hairproxy.runtime import Deadline
+
+BATCH_SECONDS = 0.02
+MAX_PATH_BYTES = 512
+
+# Whoever knows the name of an image or a job can fetch it, so only its start is logged.
+_PRIVATE_PREFIXES = (names.URL_PREFIX, "/jobs/")
+_CAPABILITY = re.compile(r"([0-9a-f]{8})[0-9a-f-]{24,}")
+
+_log = Logger("hairproxy.requests")
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+class Line(msgspec.Struct, omit_defaults=True, gc=False):
+    time: str
+    request_id: str
+    client: str
+    method: str
+    path: str
+    route: str
+    status: int
+    outcome: str
+    duration_ms: float
+    queue_wait_ms: float
+    worker: str | None
+    upstream: str | None = None
+    attempts: int = 0
+    images: int = 0
+    trace_id: str | None = None
+    detail: str | None = None
+    job: str | None = None
+
+
+def shown_path(exchange: Exchange) -> str:
+    path = exchange.path[:MAX_PATH_BYTES].decode("ascii", "backslashreplace")
+    return _CAPABILITY.sub(r"\1...", path) if path.startswith(_PRIVATE_PREFIXES) else path
+
+
+class RequestLog:
+    def __init__(self, clock: IReactorTime) -> None:
+        self._lines: list[Line] = []
+        self._batching = False
+        self._timer = Deadline(clock, self._end_batch)
+        self._second, self._stamp = 0, ""
+
+    def start(self) -> None:
+        for observer in log_files():
+            observer.formatEvent = _bare_lines(observer.formatEvent)
+
+    def stop(self) -> None:
+        self._timer.close()
+        self._flush()
+
+    def add(self, exchange: Exchange, status: int, seconds: float, job: str | None = None) -> None:
+        now = time.time()
+        if int(now) != self._second:
+            self._second = int(now)
+            self._stamp = time.strftime("%Y-%m-%dT%H:%M:%S.%%03dZ", time.gmtime(now))
+        self._lines.append(
+            Line(
+                self._stamp % (now % 1 * 1000),
+                exchange.id,
+                exchange.client,
+                exchange.method.decode(),
+                shown_path(exchange),
+                exchange.route,
+                status,
+                exchange.outcome,
+                int(seconds * 1e4) / 10,
+                int(exchange.queue_seconds * 1e4) / 10,
+                exchange.worker,
+                exchange.upstream,
+                exchange.attempts,
+                exchange.images,
+                exchange.trace.id.decode() if exchange.trace else None,
+                exchange.detail,
+                job,
+            )
+        )
+        if not self._batching:
+            self._end_batch()
+
+    def _end_batch(self) -> None:
+        self._batching = bool(self._lines)
+        if self._batching:
+            self._timer.after(BATCH_SECONDS)
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._lines:
+            lines, self._lines = self._lines, []
+            _log.info("{request_lines}", request_lines=_encode_lines(lines)[:-1].decode())
+
+
+def _bare_lines(format_event: Callable[[Any], str | None]) -> Callable[[Any], str | None]:
+    """Leave off Twisted's prefix and indentation, so that each line is a JSON document."""
+    return lambda event: (
+        event["request_lines"] + "\n" if "request_lines" in event else format_event(event)
+    )

@@ -1,0 +1,161 @@
+"""Finds a request's route, and refuses a path that an upstream could read as another route's."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+from urllib.parse import quote, unquote_to_bytes
+
+from hairproxy.config.schema import Config, Route, as_list
+from hairproxy.errors import Cause, GatewayError
+
+T = TypeVar("T")
+
+MAX_READINGS = 48
+MAX_ODD_PATH_BYTES = 8192
+
+_ODD = re.compile(rb"[%;\\]|//|/\.")
+_DOT_SEGMENT = re.compile(rb"/\.\.?(?:/|$)")
+_PARAMETERS = re.compile(rb";[^/]*")
+_SLASHES = re.compile(rb"//+")
+_CUT = re.compile(rb"[\0?#].*", re.DOTALL)
+# What some server or framework does to a path before it routes by it.
+_REREADINGS: tuple[Callable[[bytes], bytes], ...] = (
+    unquote_to_bytes,
+    lambda path: path.replace(b"\\", b"/"),
+    lambda path: _PARAMETERS.sub(b"", path),
+    lambda path: _SLASHES.sub(b"/", path),
+    lambda path: _CUT.sub(b"", path),
+)
+
+
+class Guard(NamedTuple):
+    """What stands between a client and a resource."""
+
+    token: bool
+    roles: frozenset[str] | None
+    own_rate_limit: str | None
+    capped_upstream: str | None
+
+    def covers(self, other: "Guard") -> bool:
+        """Whether passing this guard is at least as hard as passing the other."""
+        return (
+            (self.token or not other.token)
+            and (other.roles is None or (self.roles is not None and self.roles <= other.roles))
+            and other.own_rate_limit in (None, self.own_rate_limit)
+            and other.capped_upstream in (None, self.capped_upstream)
+        )
+
+
+class Match(NamedTuple, Generic[T]):
+    name: str
+    route: Route
+    handler: T
+    guard: Guard
+    stripped: bytes
+
+
+def encode_path(path: str) -> bytes:
+    return quote(path, "/%:@!$&'()*+,;=").encode()
+
+
+def route_name(route: Route) -> str:
+    return as_list(route.path or route.prefix)[0]
+
+
+def _fold(path: bytes) -> bytes:
+    """Ignore letter case, and a slash at the end."""
+    if not path.isascii():
+        path = path.decode("utf-8", "replace").upper().lower().encode()
+    return path.lower().rstrip(b"/")
+
+
+class _Index(Generic[T]):
+    def __init__(self) -> None:
+        self.exact: dict[bytes, list[T]] = {}
+        self.prefixes: dict[bytes, list[T]] = {}
+        self._longest = 0
+
+    def add(self, path: bytes, exact: bool, value: T) -> None:
+        (self.exact if exact else self.prefixes).setdefault(path, []).append(value)
+        self._longest = max(self._longest, len(path))
+
+    def find(self, path: bytes) -> list[T]:
+        found = self.exact.get(path) or self.prefixes.get(path)
+        end = self._longest + 1
+        while not found and (end := path.rfind(b"/", 0, end)) >= 0:
+            found = self.prefixes.get(path[:end])
+        return found or []
+
+
+class RouteTable(Generic[T]):
+    def __init__(self, config: Config, handler_for: Callable[[Route, bytes], T]) -> None:
+        """`handler_for` is given a route, and the prefix that it strips."""
+        self._routes: _Index[Match[T]] = _Index()
+        self._folded: _Index[Match[T]] = _Index()
+        self._guarded = False
+        public = []
+        for route in config.routes:
+            name = route_name(route)
+            token = config.jwt is not None and route.public is not True
+            guard = Guard(
+                token,
+                frozenset(route.roles) if route.roles else None,
+                None if isinstance(route.rate_limit, bool) else name,
+                route.upstream if config.upstreams[route.upstream].capped else None,
+            )
+            self._guarded |= any(guard)
+            for written in as_list(route.path or route.prefix):
+                path = encode_path(written if route.path else written.rstrip("/"))
+                stripped = path if route.strip_prefix else b""
+                match = Match(name, route, handler_for(route, stripped), guard, stripped)
+                self._add(path, route.path is not None, match)
+                opened = match._replace(guard=guard._replace(token=False, roles=None))
+                for tail in route.public if isinstance(route.public, list) else ():
+                    public.append((path + encode_path(tail), opened))
+        for path, opened in public:
+            # A more specific route keeps its own guard.
+            if self._routes.find(path)[0].route is opened.route:
+                self._add(path, True, opened)
+
+    def _add(self, path: bytes, exact: bool, match: Match[T]) -> None:
+        for spelling in dict.fromkeys((path, unquote_to_bytes(path))):
+            self._routes.add(spelling, exact, match)
+            self._folded.add(_fold(spelling), exact, match)
+
+    def find(self, path: bytes) -> Match[T] | None:
+        found = self._routes.find(path)
+        return found[0] if found else None
+
+    def resolve(self, path: bytes) -> Match[T]:
+        others = list(readings(path)) if _ODD.search(path) else [path]
+        match = self.find(path)
+        if match is None:
+            raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
+        for reading in others if self._guarded else ():
+            found = self._folded.find(_fold(reading))
+            if reading is not path:
+                found = found + self._routes.find(reading)
+            for other in found:
+                if other is not match and not match.guard.covers(other.guard):
+                    raise GatewayError(
+                        Cause.BAD_REQUEST, "the path could be read as that of a guarded route"
+                    )
+        return match
+
+
+def readings(path: bytes) -> Iterator[bytes]:
+    """The path, and whatever any sequence of rereadings makes of it."""
+    if len(path) > MAX_ODD_PATH_BYTES:
+        raise GatewayError(Cause.BAD_REQUEST, f"the path is over {MAX_ODD_PATH_BYTES} bytes")
+    seen, pending = {path}, [path]
+    while pending:
+        reading = pending.pop()
+        if _DOT_SEGMENT.search(reading):
+            raise GatewayError(Cause.BAD_REQUEST, "the path has a dot segment")
+        yield reading
+        for reread in _REREADINGS:
+            if (other := reread(reading)) not in seen:
+                seen.add(other)
+                pending.append(other)
+        if len(seen) > MAX_READINGS:
+            raise GatewayError(Cause.BAD_REQUEST, "the path can be read in too many ways")

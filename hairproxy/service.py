@@ -1,0 +1,167 @@
+"""`twistd hairproxy`: its options, and the start and stop of the process."""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from twisted.application.service import Service
+from twisted.internet.defer import Deferred
+from twisted.internet.task import deferLater
+from twisted.python import usage
+
+from hairproxy.admin.api import AdminFront
+from hairproxy.auth.keys import fetch_key_set
+from hairproxy.config.describe import describe_upstreams
+from hairproxy.config.values import ConfigError
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.gateway.core import Gateway
+from hairproxy.gateway.plan import Plan, prepare
+from hairproxy.runtime import Reactor, log, run_alone, spawn
+from hairproxy.web.listener import Listener
+from hairproxy.web.public import PublicFront
+from hairproxy.web.site import Front
+
+STOP_POLL_SECONDS = 0.02
+MAX_DESCRIPTORS = 1 << 20
+
+
+class Options(usage.Options):
+    synopsis = "--config FILE"
+    longdesc = """
+        Runs the gateway that the JSON file describes. The smallest file is
+        {"workers": ["http://127.0.0.1:28187"]}, which listens on 127.0.0.1:8080.
+
+        twistd's own options go before the word hairproxy: -n stays in the foreground, and
+        --logfile and --pidfile name those files. SIGHUP reloads the file. SIGTERM finishes the
+        work in hand, then exits. To test a file first, run: hairproxy check --config FILE --probe
+    """
+    optParameters = (("config", "c", None, "The JSON configuration file (required)."),)
+
+    def postOptions(self) -> None:
+        if self["config"] is None:
+            raise usage.UsageError("--config FILE is required")
+
+
+def makeService(options: Options) -> Service:
+    """Whatever can fail is tried here, while a fault still reaches the operator's terminal."""
+    from twisted.internet import reactor
+
+    path = Path(options["config"]).absolute()
+    try:
+        with contextlib.chdir(options.parent["rundir"] if options.parent else "."):
+            plan = prepare(path)
+            if plan.config.jwt and (url := plan.config.jwt.jwks_url):
+                plan.keys = run_alone(lambda own: fetch_key_set(own, url, plan.key_set_trust))
+            return GatewayService(reactor, path, plan)
+    except ConfigError as error:
+        _refuse_to_start(error)
+
+
+def _refuse_to_start(error: ConfigError) -> NoReturn:
+    sys.exit(f"hairproxy: {error}")
+
+
+class GatewayService(Service):
+    def __init__(self, reactor: Reactor, path: Path, plan: Plan) -> None:
+        self._reactor = reactor
+        self._gateway = gateway = Gateway(reactor, path, plan)
+        self._fronts: list[Front] = [PublicFront(gateway), AdminFront(gateway)]
+        self._listeners = [
+            Listener(reactor, endpoint.bind(shared), front, context)
+            for front, endpoints, shared in (
+                (self._fronts[0], plan.public, plan.config.reuse_port),
+                (self._fronts[1], plan.admin, False),
+            )
+            for endpoint, context in endpoints
+        ]
+        gateway.on_applied.append(self._applied)
+
+    def _applied(self) -> None:
+        plan = self._gateway.plan
+        for listener, (_, context) in zip(self._listeners, plan.public + plan.admin, strict=True):
+            if listener.tls is not None and context is not None:
+                listener.tls.context = context
+        log.info("{text}", text="\n".join(describe_upstreams(plan.config)))
+
+    def startService(self) -> None:
+        self.running = True
+        _tune_process(self._reactor)
+        try:
+            self._gateway.start()
+        except ConfigError as error:
+            log.critical("{error}", error=str(error))
+            _refuse_to_start(error)
+        signal.signal(signal.SIGHUP, lambda *_: self._reactor.callFromThread(self._reload))
+        self._reactor.callWhenRunning(lambda: spawn(self._listen()))
+
+    async def _listen(self) -> None:
+        await self._gateway.join_fleet()
+        if not self.running:
+            return
+        plan = self._gateway.plan
+        for listener, (endpoint, _) in zip(self._listeners, plan.public + plan.admin, strict=True):
+            listener.start()
+            log.info("listening on {endpoint}", endpoint=endpoint.description)
+        _notify_systemd("READY=1")
+
+    def _reload(self) -> None:
+        if self.running:
+            # The gateway has logged why it refused.
+            Deferred.fromCoroutine(self._gateway.reload()).addErrback(lambda f: f.trap(ConfigError))
+
+    def stopService(self) -> Any:
+        self.running = False
+        return Deferred.fromCoroutine(self._stop())
+
+    async def _stop(self) -> None:
+        gateway = self._gateway
+        _notify_systemd("STOPPING=1")
+        log.info("stopping: finishing the work in hand")
+        for listener in self._listeners:
+            listener.stop()
+        for front in self._fronts:
+            front.wind_down()
+        if gateway.desk is not None:
+            gateway.desk.wind_down()
+        if not await self._idle_within(gateway.config.limits.stop_seconds):
+            log.warn("limits.stop_seconds is up; cutting what is left")
+            for pool in gateway.registry.all_pools:
+                pool.refuse_waiting(GatewayError(Cause.STOPPING, "the gateway is stopping"))
+        for front in self._fronts:
+            front.close_all()
+        await deferLater(self._reactor, STOP_POLL_SECONDS)
+        await gateway.stop()
+
+    async def _idle_within(self, seconds: float) -> bool:
+        until = self._reactor.seconds() + seconds
+        while not (self._gateway.idle and all(front.idle for front in self._fronts)):
+            if self._reactor.seconds() > until:
+                return False
+            await deferLater(self._reactor, STOP_POLL_SECONDS)
+        return True
+
+
+def _tune_process(reactor: Reactor) -> None:
+    # Timeouts and buckets must not jump when the wall clock is set.
+    reactor.seconds = time.monotonic
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    # What was imported never becomes garbage, so the collector need not walk it.
+    gc.freeze()
+
+
+def _notify_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.setblocking(False)
+            with contextlib.suppress(OSError):
+                sender.sendto(state.encode(), address.replace("@", "\0", address[0] == "@"))

@@ -1,0 +1,1 @@
+"""The steps of a route, one concern each. Each wraps the handler that follows it."""

@@ -1,0 +1,1 @@
+"""Named files in a folder or a bucket, written and read off the reactor."""

@@ -1,0 +1,117 @@
+"""Objects in an S3 bucket. Each is put together in a local folder, then uploaded."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import obstore
+from obstore.exceptions import BaseError, NotFoundError
+from obstore.store import S3Store
+
+from hairproxy.config.schema import MIB, S3
+from hairproxy.storage.folder import Folder
+from hairproxy.storage.store import PARTIAL_SUFFIX, Entry, Stored, partial_name
+
+PART_BYTES = 5 * MIB
+
+
+class Bucket:
+    def __init__(self, settings: S3, prefix: str, staging: Folder) -> None:
+        self._name = f"bucket {settings.bucket}"
+        self._staging = staging
+        self._failing = False
+        options: dict[str, Any] = {"region": settings.region}
+        if settings.endpoint:
+            options["endpoint"] = str(settings.endpoint)
+        if settings.access_key and settings.secret_key:
+            options["access_key_id"] = settings.access_key.value
+            options["secret_access_key"] = settings.secret_key.value
+        self._s3 = S3Store(
+            settings.bucket,
+            prefix=prefix,
+            client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "10s"},
+            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
+            **options,
+        )
+
+    def __str__(self) -> str:
+        return self._name
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseError as error:
+            self._failing = True
+            raise OSError(f"{self._name}: {str(error).splitlines()[0]}") from None
+
+    def prepare(self) -> None:
+        self._staging.prepare()
+
+    def write(self, name: str, pieces: list[bytes], last: bool) -> None:
+        os.close(self._staging.append_partial(name, pieces))
+        if last:
+            staged = self._staging.path / partial_name(name)
+            try:
+                with self._calling():
+                    obstore.put(self._s3, name, staged, chunk_size=PART_BYTES, max_concurrency=1)
+            except FileNotFoundError:
+                self._failing = True
+                raise OSError(f"{self._name} does not exist") from None
+            finally:
+                staged.unlink(missing_ok=True)
+
+    def open(self, name: str) -> Stored | None:
+        with self._calling():
+            try:
+                found = obstore.head(self._s3, name)
+            except (NotFoundError, FileNotFoundError):
+                # It may date from before the bucket was set.
+                return self._staging.open(name)
+        return _Object(self, name, found["size"], found["last_modified"].timestamp())
+
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        with self._calling():
+            return bytes(obstore.get_range(self._s3, name, start=offset, length=count))
+
+    def remove(self, name: str) -> None:
+        self._staging.remove(name)
+        if not name.endswith(PARTIAL_SUFFIX):
+            with self._calling(), contextlib.suppress(NotFoundError, FileNotFoundError):
+                obstore.delete(self._s3, name)
+
+    def entries(self) -> Iterator[Entry]:
+        yield from self._staging.entries()
+        with self._calling():
+            for page in obstore.list(self._s3, chunk_size=1000):
+                for one in page:
+                    yield Entry(one["path"], one["last_modified"].timestamp(), one["size"])
+
+    def free_bytes(self) -> int:
+        if self._failing:
+            with self._calling():
+                obstore.put(self._s3, "write-check", b"")
+                obstore.delete(self._s3, "write-check")
+            self._failing = False
+        return self._staging.free_bytes()
+
+
+class _Object:
+    descriptor: int | None = None
+
+    def __init__(self, bucket: Bucket, name: str, size: int, modified: float) -> None:
+        self._bucket = bucket
+        self._name = name
+        self.size = size
+        self.modified = modified
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._bucket.read(self._name, offset, count)
+
+    def preload(self, offset: int, count: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

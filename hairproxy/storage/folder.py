@@ -1,0 +1,126 @@
+"""Files in a folder, which several instances may share."""
+
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from hairproxy.storage.store import Entry, Stored, partial_name
+
+MAX_PIECES_PER_WRITE = 512
+
+
+class Folder:
+    def __init__(self, path: Path, fsync: bool, private: bool = False) -> None:
+        self.path = path
+        self.fsync = fsync
+        self._private = private
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def prepare(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._private:
+            self.path.chmod(0o700)
+
+    def append_partial(self, name: str, pieces: list[bytes]) -> int:
+        """Return the partial file's descriptor, still open."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        mode = 0o600 if self._private else 0o666
+        descriptor = os.open(f"{self.path}/{partial_name(name)}", flags, mode)
+        try:
+            _write_all(descriptor, pieces)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def write(self, name: str, pieces: list[bytes], last: bool) -> None:
+        descriptor = self.append_partial(name, pieces)
+        try:
+            if last:
+                # Renaming first lets one journal commit cover the data and the name. Nobody
+                # is told the name until both syncs are done.
+                os.rename(f"{self.path}/{partial_name(name)}", f"{self.path}/{name}")
+                if self.fsync:
+                    os.fsync(descriptor)
+                    self._sync_folder()
+        finally:
+            os.close(descriptor)
+
+    def _sync_folder(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def open(self, name: str) -> Stored | None:
+        try:
+            descriptor = os.open(f"{self.path}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return None
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            return _OpenFile(descriptor, status)
+        os.close(descriptor)
+        return None
+
+    def remove(self, name: str) -> None:
+        for one in (partial_name(name), name):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self.path}/{one}")
+
+    def entries(self) -> Iterator[Entry]:
+        with os.scandir(self.path) as listing:
+            for entry in listing:
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue  # Another instance's cleaner was quicker.
+                if stat.S_ISREG(status.st_mode):
+                    yield Entry(entry.name, status.st_mtime, status.st_size)
+
+    def free_bytes(self) -> int:
+        if not os.access(self.path, os.W_OK):
+            self.prepare()
+            if not os.access(self.path, os.W_OK):
+                raise PermissionError(f"{self.path} is not writable")
+        return shutil.disk_usage(self.path).free
+
+
+def _write_all(descriptor: int, pieces: list[bytes]) -> None:
+    for start in range(0, len(pieces), MAX_PIECES_PER_WRITE):
+        batch = pieces[start : start + MAX_PIECES_PER_WRITE]
+        written = os.writev(descriptor, batch)
+        if written < sum(map(len, batch)):
+            rest = memoryview(b"".join(batch))[written:]
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+
+
+@cache
+def _null_device() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
+
+
+class _OpenFile:
+    def __init__(self, descriptor: int, status: os.stat_result) -> None:
+        self._descriptor = descriptor
+        self.descriptor: int | None = descriptor
+        self.size = status.st_size
+        self.modified = status.st_mtime
+
+    def read(self, offset: int, count: int) -> bytes:
+        return os.pread(self._descriptor, count, offset)
+
+    def preload(self, offset: int, count: int) -> None:
+        # This waits for the disk, and copies nothing.
+        os.sendfile(_null_device(), self._descriptor, offset, count)
+
+    def close(self) -> None:
+        os.close(self._descriptor)

@@ -1,0 +1,49 @@
+"""What a folder and a bucket have in common. Every method blocks, and fails with OSError."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+PARTIAL_PREFIX, PARTIAL_SUFFIX = ".", ".part"
+
+
+def partial_name(name: str) -> str:
+    return PARTIAL_PREFIX + name + PARTIAL_SUFFIX
+
+
+class Entry(NamedTuple):
+    name: str
+    modified: float
+    size: int
+
+
+class Stored(Protocol):
+    """An open file. `descriptor` is set if the kernel can send it directly."""
+
+    size: int
+    modified: float
+    descriptor: int | None
+
+    def read(self, offset: int, count: int) -> bytes: ...
+
+    def preload(self, offset: int, count: int) -> None:
+        """Bring a part into memory, so that sending it cannot block."""
+
+    def close(self) -> None: ...
+
+
+class Store(Protocol):
+    def prepare(self) -> None: ...
+
+    def write(self, name: str, pieces: list[bytes], last: bool) -> None:
+        """Append. After the `last` write, and not before, the file is durable and visible."""
+
+    def open(self, name: str) -> Stored | None: ...
+
+    def remove(self, name: str) -> None:
+        """Remove the file, whole or partial, if it is there."""
+
+    def entries(self) -> Iterator[Entry]:
+        """Every file, partial ones too."""
+
+    def free_bytes(self) -> int:
+        """Raises if the store is known not to take writes at present."""

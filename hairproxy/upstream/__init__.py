@@ -1,0 +1,1 @@
+"""Workers: their health, their slots, the queue for them, and retries."""

@@ -60,7 +60,7 @@ class Pipeline:
         handler: Handler = Forwarder(pool, route, stripped, offload, self.recorder, config)
         if circuit := self.circuits.get(route.upstream):
             handler = break_circuit(circuit, self.clock, handler)
-        lane = Lane(route_name(route), handler, pool, offload.require_space)
+        lane = Lane(handler, pool, offload.require_space)
         if self.desk is not None and pool.capped:
             handler = take_jobs(self.desk, lane)
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes

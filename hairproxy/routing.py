@@ -51,7 +51,6 @@ class Match(NamedTuple, Generic[T]):
     route: Route
     handler: T
     guard: Guard
-    stripped: bytes
 
 
 def encode_path(path: str) -> bytes:
@@ -107,7 +106,7 @@ class RouteTable(Generic[T]):
             for written in as_list(route.path or route.prefix):
                 path = encode_path(written if route.path else written.rstrip("/"))
                 stripped = path if route.strip_prefix else b""
-                match = Match(name, route, handler_for(route, stripped), guard, stripped)
+                match = Match(written, route, handler_for(route, stripped), guard)
                 self._add(path, route.path is not None, match)
                 opened = match._replace(guard=guard._replace(token=False, roles=None))
                 for tail in route.public if isinstance(route.public, list) else ():

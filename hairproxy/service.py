@@ -1,6 +1,7 @@
 """`twistd hairproxy`: its options, and the start and stop of the process."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -19,6 +20,7 @@ from twisted.python import usage
 from hairproxy.admin.api import AdminFront
 from hairproxy.auth.keys import fetch_key_set
 from hairproxy.config.describe import describe_upstreams
+from hairproxy.config.schema import MIB
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.gateway.core import Gateway
@@ -30,6 +32,7 @@ from hairproxy.web.site import Front
 
 STOP_POLL_SECONDS = 0.02
 MAX_DESCRIPTORS = 1 << 20
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Options(usage.Options):
@@ -155,6 +158,10 @@ def _tune_process(reactor: Reactor) -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    # By default glibc hands each freed socket buffer back to the kernel, to fault it in again.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 4 * MIB)
+        mallopt(M_TRIM_THRESHOLD, 32 * MIB)
     # What was imported never becomes garbage, so the collector need not walk it.
     gc.freeze()
 

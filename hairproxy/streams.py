@@ -3,7 +3,7 @@
 import io
 from typing import Protocol
 
-CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 512 * 1024
 
 
 class Stream(Protocol):

@@ -14,6 +14,7 @@ from hairproxy.streams import CHUNK_BYTES, Stream, require_within
 
 # Smaller pieces are joined, so a body sent a byte at a time costs no more than its size.
 SMALL_PIECE = 16 * 1024
+IN_FLIGHT_BYTES = 16 << 20
 
 
 class Spool:
@@ -24,6 +25,12 @@ class Spool:
         self.threads = threads
         self.total_bytes = 0
         self.memory_bytes = 0
+        self._collecting = 0
+
+    @property
+    def read_bytes(self) -> int:
+        """Large reads are faster, but every upload may have one on its way to the disk."""
+        return min(max(IN_FLIGHT_BYTES // (self._collecting + 1), 4 * SMALL_PIECE), CHUNK_BYTES)
 
     def require_room(self, size: int) -> None:
         if self.total_bytes + size > self.limits.upload_total_bytes:
@@ -31,6 +38,7 @@ class Spool:
 
     async def collect(self, stream: Stream, limit: float = math.inf) -> "Upload":
         upload = Upload(self)
+        self._collecting += 1
         try:
             require_within(stream.length or 0, limit)
             self.require_room(stream.length or 0)
@@ -42,6 +50,7 @@ class Spool:
             upload.release()
             raise
         finally:
+            self._collecting -= 1
             stream.close()
         return upload
 

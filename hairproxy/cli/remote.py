@@ -53,13 +53,13 @@ def _call(config: Path, method: str, path: str, body: object = None) -> Any:
     admin = load_admin(config)
     connection = http.client.HTTPConnection("localhost")
     try:
-        connection.sock = _connect(parse_endpoint(admin.listen))
+        connection.sock = _connect(parse_endpoint(admin.listen.value))
         headers = {"Authorization": f"Bearer {admin.token.value}".encode()}
         connection.request(method, path, json.dumps(body) if body else None, headers)
         response = connection.getresponse()
         answer = json.load(response)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise ConfigError(f"cannot reach the admin API at {admin.listen}: {error}") from None
+        raise ConfigError(f"cannot reach the admin API at {admin.listen.value}: {error}") from None
     finally:
         connection.close()
     if response.status != 200:

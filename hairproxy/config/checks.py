@@ -33,8 +33,6 @@ def faults(config: Config, shorthand: bool) -> Iterator[str]:
         yield "rate_limit.by: counting by user needs `jwt`"
     if config.cors:
         yield from _cors_faults(config.cors.origins, config.cors.credentials)
-    if config.admin and config.admin.listen in as_list(config.listen):
-        yield "admin.listen: must differ from the public `listen`"
     yield from _fleet_faults(config)
 
 

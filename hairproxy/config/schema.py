@@ -170,7 +170,8 @@ class Limits(Section, frozen=True):
 
 
 class Admin(Section, frozen=True):
-    listen: Text
+    # Not secret, but {"env": NAME} gives each instance of one config its own address.
+    listen: Secret
     token: Secret
 
 

@@ -49,11 +49,15 @@ def prepare(path: Path) -> Plan:
                 trusts[upstream.tls] = ClientTls(upstream.tls)
             except ConfigError as error:
                 raise ConfigError(f"tls of upstream {name}: {error}") from None
+    public = list(_listeners("listen", as_list(config.listen)))
+    admin = list(_listeners("admin.listen", [config.admin.listen.value] if config.admin else []))
+    if any(one.address == other.address for one, _ in admin for other, _ in public):
+        raise ConfigError("admin.listen: must not be the address of a public listener")
     jwt = config.jwt
     return Plan(
         config,
-        list(_listeners("listen", as_list(config.listen))),
-        list(_listeners("admin.listen", [config.admin.listen] if config.admin else [])),
+        public,
+        admin,
         trusts,
         key_set_trust(jwt) if jwt else None,
         read_key_file(jwt.public_key_file) if jwt and jwt.public_key_file else None,

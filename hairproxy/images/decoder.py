@@ -1,6 +1,7 @@
 """Decodes the inside of a JSON string as base64, piece by piece, and strictly."""
 
 import binascii
+import contextlib
 import re
 
 import msgspec
@@ -38,30 +39,38 @@ class Decoder:
         self._tail: bytes | None = None
         self._plain = True
 
-    def feed(self, data: bytes, start: int, end: int) -> bytes:
+    def feed(self, data: bytes, start: int, end: int) -> list[bytes]:
         """Decode `data[start:end]`, which must not end in the middle of an escape."""
         text: bytes | memoryview = memoryview(data)[start:end]
+        if self._tail is not None and self._plain:
+            with contextlib.suppress(NotBase64):
+                return self._decode(self._tail, memoryview(text))
         if data.find(b"\\", start, end) >= 0:
             text = _unescape(text)
         if self._tail is None:
             self._tail = b""
             if uri := _DATA_URI.match(text):
                 text = text[uri.end() :]
-        text = b"".join((self._tail, text))
-        if self._plain:
-            try:
-                return self._decode(text)
-            except NotBase64:
-                self._plain = False
-        return self._decode(text.translate(_STANDARD_ALPHABET, b"\r\n"))
+        with contextlib.suppress(NotBase64):
+            return self._decode(self._tail, memoryview(text))
+        self._plain = False
+        text = b"".join((self._tail, text)).translate(_STANDARD_ALPHABET, b"\r\n")
+        return self._decode(b"", memoryview(text))
 
-    def _decode(self, text: bytes) -> bytes:
-        # The last group is kept back, since only it may be padded.
-        whole = max(len(text) - 1, 0) // 4 * 4
-        if text[whole - 1 : whole] == b"=":
+    def _decode(self, tail: bytes, text: memoryview) -> list[bytes]:
+        """Decode whole groups but the last, since only the very last may be padded."""
+        first = -len(tail) % 4
+        last = first + max(len(text) - first - 1, 0) // 4 * 4
+        if b"\\" in bytes(text[last:]) or b"\\" in bytes(text[:first]):
             raise NotBase64
-        decoded = _strict(memoryview(text)[:whole])
-        self._tail = text[whole:]
+        if len(text) <= first:
+            self._tail = tail + text
+            return []
+        groups = (tail + text[:first], text[first:last])
+        if any(group[-1:] == b"=" for group in groups):
+            raise NotBase64
+        decoded = [_strict(group) for group in groups if group]
+        self._tail = bytes(text[last:])
         return decoded
 
     def finish(self) -> bytes:

@@ -197,7 +197,8 @@ class Rewriter:
         self._hold(taken, memoryview(data)[start:end])
         if taken.is_base64:
             try:
-                self._store(taken, decoder.feed(data, start, end), False)
+                for decoded in decoder.feed(data, start, end):
+                    self._store(taken, decoded, False)
                 if closed:
                     self._store(taken, decoder.finish(), True)
             except NotBase64:

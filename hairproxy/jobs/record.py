@@ -27,6 +27,7 @@ def new_id() -> str:
 
 class Request(msgspec.Struct, frozen=True):
     id: str
+    route: str
     method: bytes
     target: bytes
     headers: list[Header]

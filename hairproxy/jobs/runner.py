@@ -30,7 +30,6 @@ _CREDENTIALS = (b"authorization", b"proxy-authorization", b"cookie", b"x-interna
 class Lane(NamedTuple):
     """What is left of a route once a request has been let in."""
 
-    route: str
     forward: Handler
     pool: Pool
     require_space: Callable[[], None]
@@ -149,6 +148,7 @@ class Runner:
         exchange.peer, exchange.client = request.peer, request.client
         exchange.trusted, exchange.scheme = request.trusted, request.scheme
         exchange.host, exchange.numeric_errors = request.host, job.numeric_errors
+        exchange.route = request.route
         exchange.resumed = job.status == "running"
         if patient:
             exchange.patient_until = now + job.created + self.settings.wait_seconds - time.time()
@@ -182,7 +182,7 @@ class Runner:
             try:
                 if isinstance(lane, GatewayError):
                     raise lane
-                exchange.route, held.pool = lane.route, lane.pool
+                held.pool = lane.pool
                 result = await self._result(exchange, await lane.forward(exchange))
             except GatewayError as error:
                 if error.cause in (Cause.CLIENT_GONE, Cause.STOPPING):
@@ -290,6 +290,7 @@ class Runner:
 def _request(exchange: Exchange, headers: list[Header]) -> Request:
     return Request(
         exchange.id,
+        exchange.route,
         exchange.method,
         exchange.target,
         headers,

@@ -69,6 +69,8 @@ class Call:
 
     # How long `close` lets the server go on before the connection is dropped.
     grace = 0.0
+    # False if the request said `Connection: close`, whatever the server answers to that.
+    keep_alive = True
     # If set, the time by which the whole reply must be in; else `timeout` bounds each silence.
     finish_by: float | None = None
 
@@ -229,7 +231,10 @@ class Call:
             self._complete = True
             self._resume()
             self._connection = None
-            connection.finish(reusable=not self._uploading and not connection.wire.backlog)
+            if self._uploading or connection.wire.backlog:
+                connection.drop()
+            else:
+                connection.finish(self.keep_alive)
             self._end()
         self._wake()
         if self._buffered >= CHUNK_BYTES and self._connection and not self._discarding:
@@ -255,7 +260,7 @@ class Call:
     def _drop(self, failure: CallFailed) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.finish(reusable=False)
+            connection.drop()
         # The reader goes first, so a failed worker is taken out before its slot is freed.
         self._ended = True
         self._fail(failure)

@@ -93,7 +93,7 @@ async def fetch(
     own = [(b"Host", origin.authority), (b"User-Agent", b"hairproxy"), (b"Connection", b"close")]
     head = request_head(b"GET", target.encode(), [*own, *headers])
     call = Call(origin, head, timeout, reuse=False)
-    call.finish_by = call.started + timeout
+    call.keep_alive, call.finish_by = False, call.started + timeout
     try:
         await send(call, b"GET")
         return call.status, await read_all(call, MAX_FETCH_BYTES)

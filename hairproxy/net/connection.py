@@ -85,6 +85,7 @@ class Connection(Protocol):
 
     def connectionMade(self) -> None:
         self.wire = Wire(self.transport, self._origin.reactor, NEVER_SECONDS)
+        self.wire.read_up_to(CHUNK_BYTES)
         if not self.wire.secure:
             self.handshakeCompleted()
 
@@ -107,10 +108,12 @@ class Connection(Protocol):
             self.deadline.after(IDLE_SECONDS)
         else:
             self.deadline.close()
-            if reusable:
-                self.wire.close()
-            else:
-                self.wire.abort()
+            self.wire.close()
+
+    def drop(self) -> None:
+        self.listener = None
+        self.deadline.close()
+        self.wire.abort()
 
     def dataReceived(self, data: bytes) -> None:
         listener = self.listener

@@ -43,6 +43,11 @@ class Endpoint:
         return self.kind == "ssl" or "privateKey" in self.options
 
     @property
+    def address(self) -> object:
+        """Whatever the interface, one port counts as one address."""
+        return [self.options.get(key) for key in ("port", "address", "index", "name")]
+
+    @property
     def identity(self) -> object:
         """What a reload cannot change. The certificate's files it can."""
         fixed = {key: value for key, value in self.options.items() if key not in _TLS_OPTIONS}

@@ -16,7 +16,6 @@ from twisted.protocols.tls import TLSMemoryBIOProtocol
 
 from hairproxy.net.internals import give_back_writes, take_over_writes
 from hairproxy.runtime import Deadline
-from hairproxy.streams import CHUNK_BYTES
 
 # A sender whose peer keeps up still lets other connections have a turn after this much.
 TURN_BYTES = 2 << 20
@@ -39,7 +38,6 @@ class Wire:
         self.open = True
         self.secure = self._tls is not None
         self.write: Callable[[bytes], None] = self._encrypt if self._tls else self._send
-        self._tcp.bufferSize = CHUNK_BYTES
         if self._socket.family != socket.AF_UNIX:
             self._tcp.setTcpNoDelay(True)
         take_over_writes(self._tcp, self._send, self._writable)
@@ -82,6 +80,9 @@ class Wire:
                 raise EOFError("the file is shorter than it was")
             offset += sent
             self._turn_left = self._turn_left - sent if offset == end else 0
+
+    def read_up_to(self, size: int) -> None:
+        self._tcp.bufferSize = size
 
     def pause_reading(self) -> None:
         if self.open:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from hairproxy.storage.appending import append
 from hairproxy.storage.store import Entry, Stored, partial_name
-
-MAX_PIECES_PER_WRITE = 512
 
 
 class Folder:
@@ -27,20 +26,20 @@ class Folder:
         if self._private:
             self.path.chmod(0o700)
 
-    def append_partial(self, name: str, pieces: list[bytes]) -> int:
+    def append_partial(self, name: str, pieces: list[bytes], direct: bool = False) -> int:
         """Return the partial file's descriptor, still open."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        flags = os.O_RDWR | os.O_CREAT
         mode = 0o600 if self._private else 0o666
         descriptor = os.open(f"{self.path}/{partial_name(name)}", flags, mode)
         try:
-            _write_all(descriptor, pieces)
+            append(descriptor, pieces, direct)
         except OSError:
             os.close(descriptor)
             raise
         return descriptor
 
     def write(self, name: str, pieces: list[bytes], last: bool) -> None:
-        descriptor = self.append_partial(name, pieces)
+        descriptor = self.append_partial(name, pieces, direct=self.fsync)
         try:
             if last:
                 # Renaming first lets one journal commit cover the data and the name. Nobody
@@ -91,16 +90,6 @@ class Folder:
             if not os.access(self.path, os.W_OK):
                 raise PermissionError(f"{self.path} is not writable")
         return shutil.disk_usage(self.path).free
-
-
-def _write_all(descriptor: int, pieces: list[bytes]) -> None:
-    for start in range(0, len(pieces), MAX_PIECES_PER_WRITE):
-        batch = pieces[start : start + MAX_PIECES_PER_WRITE]
-        written = os.writev(descriptor, batch)
-        if written < sum(map(len, batch)):
-            rest = memoryview(b"".join(batch))[written:]
-            while rest:
-                rest = rest[os.write(descriptor, rest) :]
 
 
 @cache

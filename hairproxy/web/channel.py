@@ -196,12 +196,14 @@ class Channel(Protocol):
             if self._buffer:
                 body, self._buffer = framing.feed(self._buffer)
                 if framing.done:
+                    self.wire.read_up_to(MAX_HEAD_BYTES)
                     self._resume()
                 if body:
                     return body
             elif not self.wire.open:
                 raise client_gone()
             else:
+                self.wire.read_up_to(self.site.gateway.spool.read_bytes)
                 self._resume()
                 if patience is not None:
                     self._deadline.after(patience)

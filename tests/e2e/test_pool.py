@@ -204,7 +204,8 @@ class Retries(GatewayCase):
         self.until_health(workers_online=len(bad) + 1)
         body = os.urandom(500_000)
         self.assertEqual(self.post(body).json(), envelope())
-        self.assertTrue(all([call.body for call in one.calls] == [body] for one in [*bad, good]))
+        got = [[call.body == body for call in one.calls] for one in [*bad, good]]
+        self.assertEqual(got, [[True]] * (len(bad) + 1), self.gateway.log)
         self.assertEqual(self.post().status_code, 200)
         self.assertEqual((self.health()["workers_online"], len(good.calls)), (1, 2))
 

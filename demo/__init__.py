@@ -1,0 +1,1 @@
+"""Stand-in workers, and a gateway in front of them: `make demo`."""

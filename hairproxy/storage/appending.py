@@ -1,0 +1,69 @@
+"""Appends to a file, through the page cache or around it.
+
+A large file that is synced at once gains nothing from the cache, and filling fresh cache pages
+takes more CPU than all the rest of an offload. So its whole blocks go straight to the disk.
+"""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+from queue import LifoQueue
+
+BLOCK_BYTES = 4096
+MIN_DIRECT_BYTES = 128 * 1024
+# One huge page, which a disk takes as a single segment.
+BUFFER_BYTES = 2 << 20
+BUFFERS = 4
+O_DIRECT: int = getattr(os, "O_DIRECT", 0)
+
+_buffers: LifoQueue[mmap.mmap] = LifoQueue()
+for _ in range(BUFFERS):
+    _buffer = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):
+        _buffer.madvise(mmap.MADV_HUGEPAGE)
+    _buffers.put(_buffer)
+
+
+def append(descriptor: int, pieces: list[bytes], direct: bool) -> None:
+    size = os.lseek(descriptor, 0, os.SEEK_END)
+    if not (direct and O_DIRECT and sum(map(len, pieces)) >= MIN_DIRECT_BYTES):
+        return _write(descriptor, memoryview(b"".join(pieces)))
+    buffer = _buffers.get()
+    try:
+        view = memoryview(buffer)
+        # A block that an earlier append left short is written again, whole.
+        filled = size % BLOCK_BYTES
+        view[:filled] = os.pread(descriptor, filled, size - filled) if filled else b""
+        os.lseek(descriptor, size - filled, os.SEEK_SET)
+        for piece in map(memoryview, pieces):
+            while piece:
+                count = min(len(piece), BUFFER_BYTES - filled)
+                view[filled : filled + count] = piece[:count]
+                filled, piece = filled + count, piece[count:]
+                if filled == BUFFER_BYTES:
+                    _write_direct(descriptor, view)
+                    filled = 0
+        whole = filled - filled % BLOCK_BYTES
+        _write_direct(descriptor, view[:whole])
+        _write(descriptor, view[whole:filled])
+    finally:
+        _buffers.put(buffer)
+
+
+def _write_direct(descriptor: int, blocks: memoryview) -> None:
+    written = 0
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, O_DIRECT)
+        written = os.write(descriptor, blocks)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Not every file system can.
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    _write(descriptor, blocks[written:])
+
+
+def _write(descriptor: int, data: memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
+from twisted.internet.error import ReactorNotRunning
 from twisted.internet.task import deferLater
 from twisted.python import usage
 
@@ -25,6 +26,7 @@ from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.gateway.core import Gateway
 from hairproxy.gateway.plan import Plan, prepare
+from hairproxy.net.internals import report_failed_start
 from hairproxy.runtime import Reactor, log, run_alone, spawn
 from hairproxy.web.listener import Listener
 from hairproxy.web.public import PublicFront
@@ -62,7 +64,7 @@ def makeService(options: Options) -> Service:
             plan = prepare(path)
             if plan.config.jwt and (url := plan.config.jwt.jwks_url):
                 plan.keys = run_alone(lambda own: fetch_key_set(own, url, plan.key_set_trust))
-            return GatewayService(reactor, path, plan)
+            return GatewayService(reactor, path, plan, options.parent)
     except ConfigError as error:
         _refuse_to_start(error)
 
@@ -72,7 +74,8 @@ def _refuse_to_start(error: ConfigError) -> NoReturn:
 
 
 class GatewayService(Service):
-    def __init__(self, reactor: Reactor, path: Path, plan: Plan) -> None:
+    def __init__(self, reactor: Reactor, path: Path, plan: Plan, twistd_options: Any) -> None:
+        self._twistd_options = twistd_options
         self._reactor = reactor
         self._gateway = gateway = Gateway(reactor, path, plan)
         self._fronts: list[Front] = [PublicFront(gateway), AdminFront(gateway)]
@@ -99,12 +102,14 @@ class GatewayService(Service):
         try:
             self._gateway.start()
         except ConfigError as error:
-            log.critical("{error}", error=str(error))
+            report_failed_start(self._twistd_options, str(error))
             _refuse_to_start(error)
         signal.signal(signal.SIGHUP, lambda *_: self._reactor.callFromThread(self._reload))
         self._reactor.callWhenRunning(lambda: spawn(self._listen()))
 
     async def _listen(self) -> None:
+        # With Twisted's own handler, a clean stop would end as a death by signal.
+        signal.signal(signal.SIGTERM, lambda *_: self._reactor.callFromThread(self._terminate))
         await self._gateway.join_fleet()
         if not self.running:
             return
@@ -118,6 +123,10 @@ class GatewayService(Service):
         if self.running:
             # The gateway has logged why it refused.
             Deferred.fromCoroutine(self._gateway.reload()).addErrback(lambda f: f.trap(ConfigError))
+
+    def _terminate(self) -> None:
+        with contextlib.suppress(ReactorNotRunning):
+            self._reactor.stop()
 
     def stopService(self) -> Any:
         self.running = False

@@ -144,7 +144,9 @@ def _fleet_faults(config: Config) -> Iterator[str]:
             yield f"{key}: needs the `{extra}` extra: pip install 'hairproxy[{extra}]'"
     if config.redis:
         yield from _tls_faults("redis_tls", config.redis_tls)
-        if not re.fullmatch(r"rediss?://(.*@)?[^@/]+?(:\d{1,5})?/?\d*/?", config.redis.value):
+        if not re.fullmatch(
+            r"rediss?://(.*@)?([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/\d*/?)?", config.redis.value
+        ):
             yield "redis: expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss://"
     elif config.reuse_port and any(upstream.capped for upstream in config.upstreams.values()):
         yield "reuse_port: needs `redis`, or each instance would fill every capped worker"

@@ -46,7 +46,7 @@ class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
         self._link = link
         self._owed = 0
         self._silence = Deadline(link.reactor, self.drop)
-        self.loss = "no answer in time"
+        self.loss: str | None = None
 
     def connectionMade(self) -> None:
         self._wire = Wire(self.transport, self._link.reactor, ANSWER_SECONDS)
@@ -72,14 +72,13 @@ class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
         return None
 
     def drop(self) -> None:
+        self.loss = "no answer in time"
         self._wire.abort()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self._silence.close()
-        if self._wire.open:
-            self.loss = describe(reason.value)
         self._wire.lost()
-        self._link.lost(self)
+        self._link.lost(self, self.loss or describe(reason.value))
         super().connectionLost(reason)
 
 
@@ -152,11 +151,11 @@ class Link:
             await connection.ask("SELECT", database)
         return connection
 
-    def lost(self, connection: _Connection) -> None:
+    def lost(self, connection: _Connection, why: str) -> None:
         if connection in self._connections:
-            self.trouble = connection.loss
+            self.trouble = why
             if self.up:
-                self._go_down(connection.loss)
+                self._go_down(why)
 
     def _go_down(self, trouble: str) -> None:
         connections, self._connections = self._connections, []

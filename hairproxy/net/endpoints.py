@@ -9,14 +9,12 @@ import os
 import socket
 import stat
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from OpenSSL import SSL
-from twisted.python.systemd import ListenFDs
 
 from hairproxy.config.values import ConfigError
-from hairproxy.net.internals import split_endpoint
+from hairproxy.net.internals import split_endpoint, systemd_sockets
 from hairproxy.net.tls import server_context
 
 BACKLOG = 4096
@@ -29,7 +27,6 @@ _KINDS = {
     "unix": ("address", {"mode", "backlog", "lockfile"}),
     "systemd": ("domain", {"index", "name", *_TLS_OPTIONS}),
 }
-_inherited = cache(ListenFDs.fromEnvironment)
 
 
 @dataclass(frozen=True)
@@ -115,9 +112,9 @@ def parse_endpoint(description: str) -> Endpoint:
 def _from_systemd(options: dict[str, str]) -> socket.socket:
     try:
         if "name" in options:
-            descriptor = _inherited().inheritedNamedDescriptors()[options["name"]]
+            descriptor = systemd_sockets().inheritedNamedDescriptors()[options["name"]]
         else:
-            descriptor = _inherited().inheritedDescriptors()[int(options["index"])]
+            descriptor = systemd_sockets().inheritedDescriptors()[int(options["index"])]
     except LookupError:
         raise OSError("systemd passed no such socket") from None
     return socket.socket(fileno=descriptor)

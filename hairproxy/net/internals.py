@@ -1,19 +1,32 @@
 """Every use of what Twisted does not promise to keep. tests/net/test_internals.py pins each."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 from OpenSSL import SSL
 from twisted.internet._sslverify import ClientTLSOptions
-from twisted.internet.endpoints import _parse
+from twisted.internet.endpoints import _parse, _SystemdParser
 from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
 from twisted.logger import FileLogObserver, globalLogPublisher
+from twisted.python.systemd import ListenFDs
 
 
 def split_endpoint(description: str) -> tuple[list[str], dict[str, str]]:
     """Split `kind:argument:key=value`, honouring Twisted's backslash escapes."""
     arguments, options = _parse(description)
     return arguments, options
+
+
+def systemd_sockets() -> ListenFDs:
+    """Twisted takes them out of the environment as soon as it is imported."""
+    return _SystemdParser._sddaemon
+
+
+def report_failed_start(twistd_options: Any, message: str) -> None:
+    """The process that forked a daemon waits on a pipe, for ever, to hear how its start went."""
+    if twistd_options and (pipe := twistd_options.get("statusPipe")) is not None:
+        os.write(pipe, f"1 {message}".encode()[:100])
 
 
 def client_creator(context: SSL.Context, host: str) -> IOpenSSLClientConnectionCreator:

@@ -35,12 +35,17 @@ class Wire:
         self._stall_seconds = stall_seconds
         self._stall = Deadline(clock, self._check_stall)
         self._unacknowledged: bytes | None = None
-        self.open = True
+        self._open = True
         self.secure = self._tls is not None
         self.write: Callable[[bytes], None] = self._encrypt if self._tls else self._send
         if self._socket.family != socket.AF_UNIX:
             self._tcp.setTcpNoDelay(True)
         take_over_writes(self._tcp, self._send, self._writable)
+
+    @property
+    def open(self) -> bool:
+        # TLS still writes and delivers after TCP has gone, and before it tells the protocol.
+        return self._open and bool(self._tcp.connected)
 
     @property
     def backlog(self) -> bool:
@@ -110,12 +115,12 @@ class Wire:
 
     def abort(self) -> None:
         if self.open:
-            self.open = False
+            self._open = False
             self._tcp.abortConnection()
 
     def lost(self) -> None:
         """The protocol calls this from `connectionLost`."""
-        self.open = False
+        self._open = False
         self._queue.clear()
         self._stall.close()
         give_back_writes(self._tcp)
@@ -160,7 +165,7 @@ class Wire:
                 queue.clear()
                 self._tcp.resumeProducing()
                 self._tcp.stopWriting()
-                self.open = self._tcp.disconnecting
+                self._open = self._tcp.disconnecting
                 return True
             while queue and sent >= len(queue[0]):
                 sent -= len(queue.popleft())

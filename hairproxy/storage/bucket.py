@@ -31,7 +31,7 @@ class Bucket:
         self._s3 = S3Store(
             settings.bucket,
             prefix=prefix,
-            client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "10s"},
+            client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "30s"},
             retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
             **options,
         )

@@ -16,8 +16,6 @@ REQUEST_LINE = re.compile(rb"(%b{1,64}) ([^\x00-\x20\x7f]+) HTTP/1\.([01])\r\n" 
 _COULD_BE_REQUEST = re.compile(rb"%b{0,64}(?: |\Z)" % _TOKEN)
 _ANY_REQUEST_LINE = b"POST / HTTP/1.1\r\n"
 _CHUNKED_HEAD = _ANY_REQUEST_LINE + b"Transfer-Encoding: chunked\r\n\r\n"
-# A chunked body can only end at a blank line, which may have begun in the last read.
-_POSSIBLE_END = re.compile(rb"\r\n\r\n|\A\n?\r?\n")
 
 
 def bad_request(message: str) -> GatewayError:
@@ -130,9 +128,7 @@ class _Chunked:
         view, fed = memoryview(data), 0
         try:
             while fed < len(data) and not self.done:
-                # Two such ends can overlap, so the search starts a little way back.
-                found = _POSSIBLE_END.search(data, max(fed - 2, 1) if fed else 0)
-                end = found.end() if found else len(data)
+                end = _possible_end(data, fed)
                 self._overhead += end - fed
                 self._parser.feed_data(view[fed:end])
                 fed = end
@@ -149,6 +145,17 @@ class _Chunked:
 
     def on_message_complete(self) -> None:
         self.done = True
+
+
+def _possible_end(data: bytes, fed: int) -> int:
+    """The parser does not say where a body ended, so it is fed up to each place where one can.
+
+    That is after a blank line, which may have begun in the last read.
+    """
+    if early := data.find(b"\n", fed, 3) + 1:
+        return early
+    blank = data.find(b"\r\n\r\n", max(fed - 3, 0))
+    return len(data) if blank < 0 else blank + 4
 
 
 class Unframed:

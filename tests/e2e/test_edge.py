@@ -160,8 +160,9 @@ class Tokens(GatewayCase):
         provider = self.run_process(
             Process([BIN / "oidc-provider-mock", "--port", port], self.folder, port)
         )
-        about = httpx.get(f"{provider.url}/.well-known/openid-configuration").json()
-        httpx.put(f"{provider.url}/users/pupil-7", json={"roles": ["student"]})
+        origin = f"http://localhost:{provider.port}"
+        about = httpx.get(f"{origin}/.well-known/openid-configuration").json()
+        httpx.put(f"{origin}/users/pupil-7", json={"roles": ["student"]})
         client = {"client_id": "app", "redirect_uri": "http://127.0.0.1/back"}
         asked = {**client, "response_type": "code", "scope": "openid"}
         granted = httpx.post(about["authorization_endpoint"], params=asked, data={"sub": "pupil-7"})

@@ -43,6 +43,7 @@ class Transparency(GatewayCase):
             reply = self.http.request(method, base + path, **{**options, "headers": headers})
             self.http.cookies.clear()
             kept = [one for one in reply.headers.multi_items() if one[0] not in OF_THE_CONNECTION]
+            kept.sort(key=lambda header: header[0])
             if (
                 reply.content.startswith(b"{")
                 and b'"headers"' in reply.content

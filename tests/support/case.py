@@ -60,7 +60,7 @@ class GatewayCase(FolderCase):
 
     def _stop(self, gateway):
         gateway.stop()
-        self.assertNotIn("Traceback", gateway.log)
+        self.assertFalse("Traceback" in gateway.log, gateway.log[-5000:])
 
     def start_pool(self, *workers, **config):
         """The worker-pool shorthand."""

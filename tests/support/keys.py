@@ -2,7 +2,7 @@
 
 import ssl
 import time
-from functools import cache
+from collections import defaultdict
 
 import jwt
 import trustme
@@ -10,9 +10,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 
-@cache
+_keys = defaultdict(lambda: rsa.generate_private_key(65537, 2048))
+
+
 def rsa_key(name="first"):
-    return rsa.generate_private_key(65537, 2048)
+    return _keys[name]
 
 
 def public_pem(name="first"):

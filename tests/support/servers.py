@@ -7,8 +7,9 @@ import subprocess
 import unittest
 
 import httpx
+from obstore.store import S3Store
 
-from tests.support.processes import ROOT, Process, free_port, until
+from tests.support.processes import ROOT, Process, free_port
 
 SEARCH_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", str(ROOT / ".tools" / "bin")])
 
@@ -64,9 +65,18 @@ class S3(Process):
 
     def start(self, wait=True):
         super().start()
-        # Writing a file makes the bucket, and shows that the volumes are ready.
-        url = f"http://127.0.0.1:{self._filer}/buckets/pictures/ready"
-        until(lambda: httpx.put(url, content=b"x", timeout=30).is_success, 60)
+        httpx.post(f"http://127.0.0.1:{self._filer}/buckets/pictures/", timeout=60)
+        bucket = S3Store(
+            "pictures",
+            endpoint=self.url,
+            access_key_id="test-access",
+            secret_access_key="test-s3-secret",
+            client_options={"allow_http": True, "timeout": "90s"},
+        )
+        # One of the first writes waits some 15 s for the volumes.
+        for _ in range(3):
+            bucket.put("ready", os.urandom(6_000_000))
+            bucket.delete("ready")
         return self
 
 

@@ -73,12 +73,12 @@ class Call:
 
 
 class Worker:
-    def __init__(self, handler=Call.reply, tls=None, eager=False):
+    def __init__(self, handler=Call.reply, tls=None, eager=False, port=None):
         """An `eager` handler is called before the body has been read."""
         self.handler, self.on_probe = handler, lambda call: call.reply({})
         self.calls, self.probes = [], []
         self.running = self.peak = 0
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self._tls, self._eager = tls, eager
         self._lock = threading.Lock()

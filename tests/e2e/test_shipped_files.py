@@ -1,0 +1,100 @@
+"""What etc/ holds, tried with the programs that read it, and the demo."""
+
+import io
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import httpx
+from PIL import Image
+
+from hairproxy.config.load import WORKER_PATHS
+from tests.support.case import GROW, GatewayCase
+from tests.support.keys import Authority
+from tests.support.processes import BIN, ROOT, Process, free_port, until
+from tests.support.servers import program
+from tests.support.workers import b64, envelope, picture
+
+
+class Etc(GatewayCase):
+    def run_ok(self, *command):
+        ran = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        self.assertEqual(ran.returncode, 0, ran.stdout + ran.stderr)
+        return ran.stdout + ran.stderr
+
+    def test_nginx_site(self):
+        nginx, ca, port = program("nginx"), Authority(self.folder), free_port()
+        worker = self.worker(lambda call: call.reply(envelope({"x_base64": b64(picture())})))
+        self.start_pool(worker, metrics=True)
+        key, chain = ca.issue("nginx")
+        site = (ROOT / "etc/nginx-site.conf").read_text()
+        site = site.replace(":8080", f":{self.gateway.port}").replace(
+            "n 443", f"n 127.0.0.1:{port}"
+        )
+        site = re.sub(r"\S+privkey.pem", key, re.sub(r"\S+fullchain.pem", chain, site))
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        temp = "".join(f"{kind}_temp_path {self.folder}/{kind};" for kind in kinds)
+        main = (
+            f"daemon off; master_process off; pid {self.folder}/pid; error_log stderr; events {{}}"
+        )
+        (self.folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {temp}\n{site} }}")
+        command = [nginx, "-e", "stderr", "-c", self.folder / "nginx.conf"]
+        self.run_ok(*command, "-t")
+        self.run_process(Process(command, self.folder, port))
+        origin = f"https://127.0.0.1:{port}"
+        forged = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Host": "forged", "Forwarded": "x"}
+        with httpx.Client(base_url=origin, verify=ca.client_context(), timeout=60) as client:
+            url = client.post(GROW, content=bytes(64 << 20), headers=forged).json()["data"]["x_url"]
+            self.assertTrue(url.startswith(origin) and client.get(url).is_success)
+            self.assertEqual(client.get("/metrics").status_code, 404)
+            self.assertEqual(client.post(GROW, content=bytes((64 << 20) + 1)).json()["code"], 1007)
+        self.assertNotRegex(str(worker.calls[0].headers), r"192\.0\.2|forged|Forwarded:")
+
+    def test_alert_rules_parse_and_name_real_metrics(self):
+        rules = ROOT / "etc/alerts.yml"
+        self.assertIn("SUCCESS", self.run_ok(program("promtool"), "check", "rules", rules))
+        self.start_pool(self.worker(), admin=self.admin_settings())
+        self.post()
+        exposed = self.admin("GET", "/metrics").text
+        for name in set(re.findall(r"hairproxy_\w+", rules.read_text())) - {"hairproxy_redis_up"}:
+            self.assertRegex(exposed, rf"\b{name}\b")
+
+    def test_systemd_units(self):
+        for unit in (ROOT / "etc/systemd").iterdir():
+            (self.folder / unit.name).write_text(
+                unit.read_text().replace("/opt/hairproxy/bin", str(BIN))
+            )
+        units = ["./hairproxy.service", "./hairproxy.socket", "./hairproxy@1.service"]
+        self.assertNotIn("hairproxy", self.run_ok(program("systemd-analyze"), "verify", *units))
+
+
+class Demo(GatewayCase):
+    def test_its_printed_commands_work_and_ctrl_c_stops_everything(self):
+        program("curl")
+        env = {"DEMO_JOB_SECONDS": "0", "PYTHONPATH": str(ROOT)}
+        demo = Process([sys.executable, "-m", "demo"], self.folder, env=env).start(wait=False)
+        self.addCleanup(demo.stop)
+        until(lambda: "Ctrl-C" in demo.log, 60)
+
+        def run(command):
+            return json.loads(subprocess.check_output(command, shell=True))
+
+        plain, token, guarded = re.findall(r"^  (curl .*|TOKEN=.*)", demo.log, re.MULTILINE)
+        reply = run(plain)
+        self.assertIn("stand-in", reply["message"])
+        image = Image.open(io.BytesIO(httpx.get(reply["data"]["annotated_image_url"]).content))
+        self.assertEqual(image.getpixel((image.width - 5, int(image.height * 0.4))), (255, 0, 0))
+        self.assertEqual(len(run(f"{token}; {guarded}")["data"]["hairline_images"]), 3)
+        self.assertEqual(run(guarded)["code"], 1007)
+        for path in WORKER_PATHS[1:-1]:
+            reply = run(plain.replace(WORKER_PATHS[0], path))
+            self.assertEqual((reply["code"], "_base64" in str(reply)), (0, False))
+        self.assertIn(
+            "<title>hairproxy", httpx.get(re.search(r"Dashboard: (\S+)", demo.log)[1]).text
+        )
+        children = demo.info.children()
+        demo.signal(signal.SIGINT)
+        self.assertEqual(demo.child.wait(30), 0)
+        self.assertEqual([one.is_running() for one in children], [False] * 3)

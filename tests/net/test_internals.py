@@ -1,0 +1,48 @@
+"""Fails when a private name of Twisted's that we use changes, or when another module uses one."""
+
+import inspect
+import io
+import re
+
+from OpenSSL import SSL
+from twisted.internet import abstract, tcp
+from twisted.logger import globalLogPublisher, textFileLogObserver
+from twisted.python.systemd import ListenFDs
+from twisted.scripts._twistd_unix import UnixApplicationRunner
+from twisted.trial.unittest import SynchronousTestCase
+
+from hairproxy.net import internals
+from tests.support.processes import ROOT
+
+
+class Internals(SynchronousTestCase):
+    def test_endpoints(self):
+        self.assertEqual(
+            internals.split_endpoint(r"tcp:1:interface=\:\:1"), (["tcp", "1"], {"interface": "::1"})
+        )
+        self.assertIsInstance(internals.systemd_sockets(), ListenFDs)
+
+    def test_a_tls_client_uses_our_context_and_verifies(self):
+        context = SSL.Context(SSL.TLS_METHOD)
+        connection = internals.client_creator(context, "localhost").clientConnectionForTLS(None)
+        self.assertIs(connection.get_context(), context)
+        self.assertTrue(connection.get_verify_mode() & SSL.VERIFY_PEER)
+
+    def test_log_files(self):
+        globalLogPublisher.addObserver(observer := textFileLogObserver(io.StringIO()))
+        self.addCleanup(globalLogPublisher.removeObserver, observer)
+        self.assertIn(observer, internals.log_files())
+
+    def test_a_transport_reads_and_closes_as_wire_expects(self):
+        self.assertIn("recv(self.bufferSize)", inspect.getsource(tcp.Connection.doRead))
+        self.assertIn("self.disconnecting", inspect.getsource(abstract.FileDescriptor.doWrite))
+
+    def test_a_daemon_reports_through_a_status_pipe(self):
+        self.assertIn('self.config["statusPipe"]', inspect.getsource(UnixApplicationRunner))
+
+    def test_no_other_module_imports_a_private_name(self):
+        private = re.compile(r"^from (twisted|klein|treq)\S*(\._| import .*\b_)", re.MULTILINE)
+        users = [
+            path.name for path in ROOT.glob("hairproxy/**/*.py") if private.search(path.read_text())
+        ]
+        self.assertEqual(users, ["internals.py"])

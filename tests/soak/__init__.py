@@ -1,0 +1,1 @@
+"""Mixed load under injected faults: `make soak`."""

@@ -1,14 +1,8 @@
 """`twistd hairproxy`: its options, and the start and stop of the process."""
 
 import contextlib
-import ctypes
-import gc
-import os
-import resource
 import signal
-import socket
 import sys
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,23 +12,22 @@ from twisted.internet.error import ReactorNotRunning
 from twisted.internet.task import deferLater
 from twisted.python import usage
 
+from hairproxy import process
 from hairproxy.admin.api import AdminFront
 from hairproxy.auth.keys import fetch_key_set
 from hairproxy.config.describe import describe_upstreams
-from hairproxy.config.schema import MIB
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.gateway.core import Gateway
 from hairproxy.gateway.plan import Plan, prepare
 from hairproxy.net.internals import report_failed_start
-from hairproxy.runtime import Reactor, log, run_alone, spawn
+from hairproxy.runtime import Reactor, Timer, log, run_alone, spawn
 from hairproxy.web.listener import Listener
 from hairproxy.web.public import PublicFront
 from hairproxy.web.site import Front
 
 STOP_POLL_SECONDS = 0.02
-MAX_DESCRIPTORS = 1 << 20
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+TRIM_SECONDS = 5
 
 
 class Options(usage.Options):
@@ -98,7 +91,7 @@ class GatewayService(Service):
 
     def startService(self) -> None:
         self.running = True
-        _tune_process(self._reactor)
+        process.tune(self._reactor)
         try:
             self._gateway.start()
         except ConfigError as error:
@@ -117,7 +110,12 @@ class GatewayService(Service):
         for listener, (endpoint, _) in zip(self._listeners, plan.public + plan.admin, strict=True):
             listener.start()
             log.info("listening on {endpoint}", endpoint=endpoint.description)
-        _notify_systemd("READY=1")
+        process.notify_systemd("READY=1")
+        Timer(self._reactor, self._trim_if_idle).start(TRIM_SECONDS, now=False)
+
+    async def _trim_if_idle(self) -> None:
+        if self._gateway.idle:
+            await self._gateway.threads.run(process.release_free_memory)
 
     def _reload(self) -> None:
         if self.running:
@@ -134,7 +132,7 @@ class GatewayService(Service):
 
     async def _stop(self) -> None:
         gateway = self._gateway
-        _notify_systemd("STOPPING=1")
+        process.notify_systemd("STOPPING=1")
         log.info("stopping: finishing the work in hand")
         for listener in self._listeners:
             listener.stop()
@@ -158,26 +156,3 @@ class GatewayService(Service):
                 return False
             await deferLater(self._reactor, STOP_POLL_SECONDS)
         return True
-
-
-def _tune_process(reactor: Reactor) -> None:
-    # Timeouts and buckets must not jump when the wall clock is set.
-    reactor.seconds = time.monotonic
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    # By default glibc hands each freed socket buffer back to the kernel, to fault it in again.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(M_MMAP_THRESHOLD, 4 * MIB)
-        mallopt(M_TRIM_THRESHOLD, 32 * MIB)
-    # What was imported never becomes garbage, so the collector need not walk it.
-    gc.freeze()
-
-
-def _notify_systemd(state: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.setblocking(False)
-            with contextlib.suppress(OSError):
-                sender.sendto(state.encode(), address.replace("@", "\0", address[0] == "@"))

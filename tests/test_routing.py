@@ -49,7 +49,7 @@ def check_no_bypass(path):
                 assert decision != "open", (path, seen)
 
 
-PIECES = "/ / / user USER admin %61dmin login secret . .. %2e %2F %252F %5C \\ ;x ; %3B x %".split()
+PIECES = ["/", "/", "/", "user", "USER", "admin", "%61dmin", "login", "secret", ".", "..", "%2e", "%2F", "%252F", "%5C", "\\", ";x", ";", "%3B", "x", "%"]
 
 
 class Routing(SynchronousTestCase):

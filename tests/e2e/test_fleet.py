@@ -215,7 +215,7 @@ class SharedWork(FleetCase):
         self.reload(
             images={"s3": s3.settings, "retention_days": 1e-5, "cleanup_interval_seconds": 0.3}
         )
-        until(lambda: second.http.get(url.path).status_code == 404)
+        until(lambda: second.http.head(url.path).status_code == 404)
         s3.kill()
         reply = self.post()
         self.assertEqual((reply.status_code, self.outcome(reply)), (503, "storage_failed"))

@@ -17,8 +17,8 @@ from tests.support.processes import ROOT, Gateway, Process, free_port, until
 from tests.support.servers import Redis
 
 CLIENTS, WORKERS = 12, 3
-# Allocators keep what the busiest moment needed, so memory is allowed this much over its start.
-MEMORY_SLACK_MB = 110
+# Write buffers and threads are made on first use, and stay.
+MEMORY_SLACK_MB = 30
 
 
 class Soak:
@@ -138,7 +138,7 @@ class Soak:
 
     def _check_leftovers(self, before):
         self._await_rest()
-        time.sleep(2)  # Idle connections to the workers close.
+        time.sleep(7)  # Idle connections to the workers close, and free memory is returned.
         for number, (gateway, (descriptors, memory)) in enumerate(
             zip(self.gateways, before, strict=True)
         ):

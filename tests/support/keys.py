@@ -9,7 +9,6 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-
 _keys = defaultdict(lambda: rsa.generate_private_key(65537, 2048))
 
 

@@ -141,7 +141,8 @@ def streams(rig):
             return rig.wrk(gateway.url, 2).rate * megabytes
 
     def events(count):
-        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+        head += b"Transfer-Encoding: chunked\r\n\r\n"
         rig.worker.writes = [head, *[b"64\r\ndata: %b\n\n\r\n" % (b"x" * 92)] * count, b"0\r\n\r\n"]
         with rig.hairproxy(config) as gateway:
             return rig.wrk(gateway.url, 4).rate * count

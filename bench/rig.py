@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Rig:
     def __init__(self, folder, stack, seconds, rounds):
         self.folder, self.seconds, self.rounds = folder, seconds, rounds
         self.images = folder / "images"
+        self.images.mkdir()
         self.worker = CannedWorker()
         self.jwt = jwt_settings(folder)
         self.token = bearer(roles=["teacher"], exp=int(time.time()) + 86400)
@@ -75,8 +76,12 @@ class Rig:
 
     @contextlib.contextmanager
     def _running(self, process):
-        shutil.rmtree(self.images, ignore_errors=True)
-        shutil.rmtree(self.folder / "state", ignore_errors=True)
+        # Emptied, not removed: some file systems make files slowly just after many were removed.
+        for used in (self.images, self.folder / "state"):
+            for file in used.glob("*"):
+                os.truncate(file, 0)
+            if used.exists():
+                used.rename(self.folder / f"used-{uuid.uuid4()}")
         self.images.mkdir()
         os.sync()  # The last gateway's unwritten files are not this one's to wait for.
         with process:

@@ -74,6 +74,14 @@ class Trace:
         self.flags = flags
         self.state = state
 
+    def new_span_id(self) -> bytes | None:
+        return None if self.spans is None else random_hex(8)
+
+    def headers(self, span_id: bytes | None) -> list[Header]:
+        parent = span_id or self.parent or self.span_id
+        traceparent = (b"traceparent", b"00-%b-%b-%b" % (self.id, parent, self.flags))
+        return [traceparent, (b"tracestate", self.state)] if self.state else [traceparent]
+
     def continued(self) -> "Trace":
         """The context for work that this request leaves running."""
         if self.spans is None:

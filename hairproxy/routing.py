@@ -51,10 +51,13 @@ class Match(NamedTuple, Generic[T]):
     route: Route
     handler: T
     guard: Guard
+    stripped: bytes
 
 
-def encode_path(path: str) -> bytes:
-    return quote(path, "/%:@!$&'()*+,;=").encode()
+def _spellings(path: str) -> list[bytes]:
+    """A path of the config, percent-encoded and not."""
+    encoded = quote(path, "/%:@!$&'()*+,;=").encode()
+    return list(dict.fromkeys((encoded, unquote_to_bytes(encoded))))
 
 
 def route_name(route: Route) -> str:
@@ -104,22 +107,21 @@ class RouteTable(Generic[T]):
             )
             self._guarded |= any(guard)
             for written in as_list(route.path or route.prefix):
-                path = encode_path(written if route.path else written.rstrip("/"))
-                stripped = path if route.strip_prefix else b""
-                match = Match(written, route, handler_for(route, stripped), guard)
-                self._add(path, route.path is not None, match)
-                opened = match._replace(guard=guard._replace(token=False, roles=None))
-                for tail in route.public if isinstance(route.public, list) else ():
-                    public.append((path + encode_path(tail), opened))
-        for path, opened in public:
+                for path in _spellings(written if route.path else written.rstrip("/")):
+                    stripped = path if route.strip_prefix else b""
+                    match = Match(written, route, handler_for(route, stripped), guard, stripped)
+                    self._add(path, route.path is not None, match)
+                    for tail in route.public if isinstance(route.public, list) else ():
+                        public += [(path + spelling, match) for spelling in _spellings(tail)]
+        for path, match in public:
             # A more specific route keeps its own guard.
-            if self._routes.find(path)[0].route is opened.route:
-                self._add(path, True, opened)
+            if self._routes.find(path)[0] is match:
+                opened = match.guard._replace(token=False, roles=None)
+                self._add(path, True, match._replace(guard=opened))
 
     def _add(self, path: bytes, exact: bool, match: Match[T]) -> None:
-        for spelling in dict.fromkeys((path, unquote_to_bytes(path))):
-            self._routes.add(spelling, exact, match)
-            self._folded.add(_fold(spelling), exact, match)
+        self._routes.add(path, exact, match)
+        self._folded.add(_fold(path), exact, match)
 
     def find(self, path: bytes) -> Match[T] | None:
         found = self._routes.find(path)
@@ -130,16 +132,31 @@ class RouteTable(Generic[T]):
         match = self.find(path)
         if match is None:
             raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
-        for reading in others if self._guarded else ():
-            found = self._folded.find(_fold(reading))
-            if reading is not path:
-                found = found + self._routes.find(reading)
-            for other in found:
+        if self._guarded:
+            for other in self._rivals(path, others, match):
                 if other is not match and not match.guard.covers(other.guard):
                     raise GatewayError(
                         Cause.BAD_REQUEST, "the path could be read as that of a guarded route"
                     )
         return match
+
+    def _rivals(self, path: bytes, others: list[bytes], match: Match[T]) -> list[Match[T]]:
+        """The routes whose resources an upstream might serve for this path."""
+        rivals = []
+        for reading in others:
+            rivals += self._folded.find(_fold(reading))
+            if reading is not path:
+                rivals += self._routes.find(reading)
+        # With its prefix gone, it may be what another route sends to the same upstream.
+        for reading in readings(path[len(match.stripped) :]) if match.stripped else ():
+            rivals += (
+                other
+                for other in self._folded.find(_fold(reading))
+                if other.route.upstream == match.route.upstream
+                and not other.stripped
+                and other.name != "/"
+            )
+        return rivals
 
 
 def readings(path: bytes) -> Iterator[bytes]:

@@ -16,6 +16,7 @@ ROUTES = [
     {"prefix": "/user", "public": ["/login", "/admin/open"]},
     {"prefix": "/user/admin", "roles": ["admin"]},
     {"path": "/secret"},
+    {"prefix": "/stripped", "strip_prefix": True, "public": True},
     {"prefix": "/课程"},
     {"path": "/costly", "public": True, "rate_limit": {"per_second": 1}},
 ]
@@ -35,7 +36,7 @@ def decide(path):
 
 
 def check_no_bypass(path):
-    """Read the path as lenient servers do, and check that none reaches more than its guard allows."""
+    """However a lenient server reads the path, it reaches no more than its guard allows."""
     decision = decide(path)
     if isinstance(decision, int):
         return
@@ -49,20 +50,49 @@ def check_no_bypass(path):
                 assert decision != "open", (path, seen)
 
 
-PIECES = ["/", "/", "/", "user", "USER", "admin", "%61dmin", "login", "secret", ".", "..", "%2e", "%2F", "%252F", "%5C", "\\", ";x", ";", "%3B", "x", "%"]
+PIECES = [
+    "/",
+    "/",
+    "/",
+    "user",
+    "USER",
+    "admin",
+    "%61dmin",
+    "login",
+    "secret",
+    ".",
+    "..",
+    "%2e",
+    "%2F",
+    "%252F",
+    "%5C",
+    "\\",
+    ";x",
+    ";",
+    "%3B",
+    "x",
+    "%",
+]
 
 
 class Routing(SynchronousTestCase):
     def test_decisions(self):
         for wanted, paths in {
             "open": "/ /users /user/login /secret/x /a%2Fb //a /a;b /A /a..b/.c /%ff /costly",
-            "token": "/user /user/ /user/login/ /user/LOGIN /user/a%2Fb /secret /%E8%AF%BE%E7%A8%8B/x",
+            "token": "/user /user/ /user/login/ /user/LOGIN /user/a%2Fb /secret "
+            "/%E8%AF%BE%E7%A8%8B/x",
             "admin": "/user/admin /user/admin/open /user/admin//x",
-            400: "/a/../b /a/. /%2e%2E/a /a/..;/b /a\\..\\b //user /User /user;x /%75ser /user%2Fadmin "
-            "/user/Admin /user//admin /secret/ /secret%00.png /%e8%af%be%e7%a8%8b /Costly /%C5%BFecret",
+            400: "/a/../b /a/. /%2e%2E/a /a/..;/b /a\\..\\b //user /User /user;x /%75ser "
+            "/user%2Fadmin "
+            "/user/Admin /user//admin /secret/ /secret%00.png "
+            "/%e8%af%be%e7%a8%8b /Costly /%C5%BFecret",
         }.items():
             for path in paths.split():
                 self.assertEqual(decide(path.encode()), wanted, path)
+
+    def test_a_stripped_prefix_is_no_way_round(self):
+        paths = (b"/stripped/x", b"/stripped/user/admin", b"/stripped//Secret")
+        self.assertEqual([decide(path) for path in paths], ["open", 400, 400])
 
     def test_the_work_on_an_odd_path_is_bounded(self):
         self.assertEqual(decide(b"/%" + b"25" * 3000), 400)

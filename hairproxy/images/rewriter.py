@@ -240,7 +240,7 @@ class Rewriter:
         steps = (
             "[]" if frame.member is None else f".{frame.member.key[:60]}" for frame in self._frames
         )
-        return "".join(steps).lstrip(".")
+        return "".join(steps).lstrip(".").encode("utf-8", "backslashreplace").decode()
 
 
 def _string_end(data: bytes, start: int) -> tuple[int, bool]:

@@ -113,7 +113,7 @@ class Call:
             connection = await self.origin.connect(self.timeout)
         except Exception as error:
             raise _not_connected(error) from None
-        connection.wire.close()
+        connection.close()
 
     def take_whole(self) -> bytes | None:
         """The body, if all of it has already arrived."""
@@ -197,7 +197,7 @@ class Call:
                 wire.write(chunk)
                 left -= len(chunk)
             self._uploading = bool(left)
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, ValueError) as error:
             if self._connection is connection:
                 self._drop(Cut(f"cannot read the upload back: {error}"))
 
@@ -259,7 +259,9 @@ class Call:
 
     def _drop(self, failure: CallFailed) -> None:
         connection, self._connection = self._connection, None
-        if connection is not None:
+        if connection is not None and self.status == 101:
+            connection.finish(reusable=False)  # The client's last words may still be on their way.
+        elif connection is not None:
             connection.drop()
         # The reader goes first, so a failed worker is taken out before its slot is freed.
         self._ended = True

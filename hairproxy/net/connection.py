@@ -20,6 +20,7 @@ from hairproxy.streams import CHUNK_BYTES
 
 # Below the keep-alive of the common servers: gunicorn has 2 s, uvicorn and Node 5 s.
 IDLE_SECONDS = 1.5
+CLOSING_SECONDS = 5
 MAX_IDLE = 1024
 MAX_HEAD_BYTES = 256 * 1024
 # The call's own deadline is what ends a stalled upload.
@@ -58,7 +59,7 @@ class Origin:
 
     def close_idle(self) -> None:
         while connection := self.reuse():
-            connection.wire.close()
+            connection.close()
 
 
 @implementer(IHandshakeListener)
@@ -93,6 +94,7 @@ class Connection(Protocol):
         self.ready.callback(self)
 
     def expect_reply(self, listener: Listener, bodiless: bool) -> None:
+        self.wire.begin_turn()
         self.listener = listener
         self._bodiless = bodiless
         self._complete = self.heard = False
@@ -107,8 +109,14 @@ class Connection(Protocol):
             idle[self] = None
             self.deadline.after(IDLE_SECONDS)
         else:
-            self.deadline.close()
+            self.close()
+
+    def close(self) -> None:
+        self._origin.idle.pop(self, None)
+        self._reusable = False
+        if self.wire.open:
             self.wire.close()
+            self.deadline.after(CLOSING_SECONDS)
 
     def drop(self) -> None:
         self.listener = None
@@ -140,6 +148,8 @@ class Connection(Protocol):
             return listener.broken(f"the reply has over {MAX_HEAD_BYTES} bytes of headers")
         if not self.status:
             return None
+        if self.fields.get(b"transfer-encoding", b"chunked").strip().lower() != b"chunked":
+            return listener.broken("the reply has a Transfer-Encoding other than chunked")
         chunks, self._chunks = self._chunks, []
         if not self._complete and not self._tunnel and b"content-length" in self.fields:
             # The parser would copy each piece of a long body, so it is left out of the rest.
@@ -173,15 +183,16 @@ class Connection(Protocol):
             self.listener.broken("the connection closed before a reply")
 
     def _ends_with_close(self) -> bool:
-        chunked = b"chunked" in self.fields.get(b"transfer-encoding", b"").lower()
-        return bool(self.status) and not chunked and b"content-length" not in self.fields
+        framed = b"transfer-encoding" in self.fields or b"content-length" in self.fields
+        return bool(self.status) and not framed
 
     def _expired(self) -> None:
         if self.listener is not None:
             self.listener.timed_out()
+        elif self._reusable:
+            self.close()
         else:
-            self._origin.idle.pop(self, None)
-            self.wire.close()
+            self.drop()
 
     def _forget_head(self) -> None:
         self.status, self.reason, self.headers, self.fields = 0, b"", [], {}

@@ -9,7 +9,11 @@ from twisted.internet._sslverify import ClientTLSOptions
 from twisted.internet.endpoints import _parse, _SystemdParser
 from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
 from twisted.logger import FileLogObserver, globalLogPublisher
+from twisted.protocols.tls import TLSMemoryBIOProtocol
+from twisted.python.failure import Failure
 from twisted.python.systemd import ListenFDs
+
+TLS_RECORD_BYTES = 16 * 1024
 
 
 def split_endpoint(description: str) -> tuple[list[str], dict[str, str]]:
@@ -36,6 +40,34 @@ def client_creator(context: SSL.Context, host: str) -> IOpenSSLClientConnectionC
     a client certificate with its chain.
     """
     return ClientTLSOptions(lambda _: SSL.Connection(context), host)
+
+
+class BulkTls(TLSMemoryBIOProtocol):
+    """Passes on the records of one read together.
+
+    Twisted goes through the whole stack for each 16 KB record, and the subclass that it uses by
+    default delays small writes by a reactor turn.
+    """
+
+    def _flushReceiveBIO(self: Any) -> None:
+        records, ended, failure = [], False, None
+        receive = self._tlsConnection.recv
+        try:
+            while not self._lostTLSConnection:
+                records.append(receive(TLS_RECORD_BYTES))
+        except SSL.WantReadError:
+            pass
+        except SSL.ZeroReturnError:
+            ended = True
+        except SSL.Error:
+            ended, failure = True, Failure()
+        if records and not self._aborted:
+            self.wrappedProtocol.dataReceived(b"".join(records))
+        if ended:
+            if failure is None:
+                self._shutdownTLS()
+            self._tlsShutdownFinished(failure)
+        self._flushSendBIO()
 
 
 def log_files() -> list[FileLogObserver]:

@@ -16,7 +16,7 @@ from zope.interface import implementer
 
 from hairproxy.config.schema import Tls
 from hairproxy.config.values import ConfigError
-from hairproxy.net.internals import client_creator
+from hairproxy.net.internals import BulkTls, client_creator
 from hairproxy.runtime import Reactor
 
 # Forward-secret AEAD suites; TLS 1.3 has only such suites.
@@ -100,6 +100,5 @@ def wrap(
     reactor: Reactor, creator: Any, is_client: bool, factory: IProtocolFactory
 ) -> TLSMemoryBIOFactory:
     wrapper = TLSMemoryBIOFactory(creator, is_client, factory, reactor)
-    # The default protocol delays small writes by a reactor turn; Wire already batches them.
-    wrapper.protocol = TLSMemoryBIOProtocol
+    wrapper.protocol = BulkTls
     return wrapper

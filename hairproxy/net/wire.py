@@ -18,8 +18,8 @@ from hairproxy.net.internals import give_back_writes, take_over_writes
 from hairproxy.runtime import Deadline
 
 # A sender whose peer keeps up still lets other connections have a turn after this much.
-TURN_BYTES = 2 << 20
-TLS_TURN_BYTES = 512 << 10
+TURN_BYTES = 4 << 20
+TLS_TURN_BYTES = 1 << 20
 MAX_BUFFERS_PER_SEND = 256
 
 
@@ -55,6 +55,10 @@ class Wire:
     def congested(self) -> bool:
         """Whether a sender with more to write should wait for `drained` first."""
         return bool(self._queue) or self._turn_left <= 0
+
+    def begin_turn(self) -> None:
+        """What earlier messages sent does not count against the next."""
+        self._turn_left = TURN_BYTES
 
     def drained(self) -> Deferred[None]:
         """Fire once all that was written has left, or the connection has closed."""
@@ -183,7 +187,7 @@ class Wire:
             self._wait_for_room()
             return False
         self._stall.clear()
-        self._turn_left = TURN_BYTES
+        self.begin_turn()
         self._wake()
         return not self._queue and not self._waiters
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import Tracing
-from hairproxy.exchange import Exchange, Span
+from hairproxy.exchange import Exchange, Span, random_hex
 from hairproxy.observe.history import History
 from hairproxy.observe.metrics import Metrics
 from hairproxy.observe.requestlog import RequestLog
+from hairproxy.upstream.attempt import Attempt
 from hairproxy.upstream.pool import Pool
 
 if TYPE_CHECKING:
@@ -59,15 +60,27 @@ class Recorder:
             self.exporter.export(trace, span)
         return now - exchange.started
 
-    def waited(self, pool: Pool, seconds: float) -> None:
-        self.metrics.queue_wait(pool.name).observe(seconds)
+    def waited(self, pool: Pool, exchange: Exchange, began: float) -> None:
+        now = self._clock.seconds()
+        exchange.queue_seconds += now - began
+        self.metrics.queue_wait(pool.name).observe(now - began)
         tally = self.history.tallies[pool.name]
         tally.waits += 1
-        tally.wait_seconds += seconds
-        tally.queue_peak = max(tally.queue_peak, pool.waiting + (seconds > 0))
+        tally.wait_seconds += now - began
+        tally.queue_peak = max(tally.queue_peak, pool.waiting)
+        if exchange.trace is not None and exchange.trace.spans is not None:
+            exchange.trace.spans.append(Span("queue wait", random_hex(8), began, now, {}))
 
-    def attempted(self, pool: Pool, seconds: float) -> None:
-        self.metrics.upstream_time(pool.name).observe(seconds)
+    def attempted(
+        self, pool: Pool, exchange: Exchange, attempt: Attempt, began: float, failed: bool
+    ) -> None:
+        now = self._clock.seconds()
+        self.metrics.upstream_time(pool.name).observe(now - began)
         tally = self.history.tallies[pool.name]
         tally.attempts += 1
-        tally.attempt_seconds += seconds
+        tally.attempt_seconds += now - began
+        if attempt.span_id and exchange.trace is not None and exchange.trace.spans is not None:
+            about: dict[str, str | int] = {"worker": attempt.worker.url}
+            if attempt.call is not None and attempt.call.status:
+                about["http.response.status_code"] = attempt.call.status
+            exchange.trace.spans.append(Span("attempt", attempt.span_id, began, now, about, failed))

@@ -15,7 +15,7 @@ BLOCK_BYTES = 4096
 MIN_DIRECT_BYTES = 128 * 1024
 # One huge page, which a disk takes as a single segment.
 BUFFER_BYTES = 2 << 20
-BUFFERS = 4
+BUFFERS = 3
 O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 
 _buffers: LifoQueue[mmap.mmap] = LifoQueue()
@@ -37,7 +37,7 @@ def append(descriptor: int, pieces: list[bytes], direct: bool) -> None:
         filled = size % BLOCK_BYTES
         view[:filled] = os.pread(descriptor, filled, size - filled) if filled else b""
         os.lseek(descriptor, size - filled, os.SEEK_SET)
-        for piece in map(memoryview, pieces):
+        for piece in (memoryview(one) for one in pieces):
             while piece:
                 count = min(len(piece), BUFFER_BYTES - filled)
                 view[filled : filled + count] = piece[:count]

@@ -16,7 +16,7 @@ from hairproxy.streams import Stream, require_within
 T = TypeVar("T")
 
 WRITE_BYTES = 2 * MIB
-BACKLOG_BYTES = 12 * MIB
+BACKLOG_BYTES = 6 * MIB
 # What a write counts for however small it is, which bounds their number too.
 WRITE_COST_BYTES = 16 * KIB
 READ_BYTES = MIB

@@ -300,11 +300,11 @@ class Pool:
 
     # What attempts report.
 
-    def succeeded(self, lease: Lease, route: str, measured: bool) -> None:
+    def answered(self, lease: Lease, route: str, success: bool) -> None:
         worker = lease.worker
         worker.rests = 0
-        worker.health.attempt_succeeded()
-        if measured:
+        if success:
+            worker.health.attempt_succeeded()
             now = self.clock.seconds()
             worker.record_job(route, now - lease.started, now)
             self.job_seconds = smoothed(self.job_seconds, now - lease.started)
@@ -324,7 +324,7 @@ class Pool:
         self.review()
 
     def rest(self, worker: Worker) -> None:
-        """The worker says that it is busy with work that is not ours."""
+        """Leave the worker alone for a moment, longer each time in a row."""
         seconds = min(FIRST_REST_SECONDS * 2 ** min(worker.rests, 10), LONGEST_REST_SECONDS)
         worker.rests += 1
         worker.resting_until = self.clock.seconds() + seconds

@@ -22,6 +22,11 @@ class Readiness:
 
     async def upstreams(self) -> dict[str, bool]:
         pools = self._registry.pools
+        until = self._reactor.seconds() + PING_SECONDS
+        for pool in list(pools.values()):
+            while _awaits_first_probe(pool):
+                if not await pool.reviewed.wait(until - self._reactor.seconds()):
+                    break
         unknown = any(name not in self._answers for name in self._unmonitored())
         if unknown or self._reactor.seconds() >= self._fresh_until:
             await self._ping_all()
@@ -41,6 +46,10 @@ class Readiness:
         answers = await gather(*map(_any_answers, pools.values()))
         self._answers = dict(zip(pools, answers, strict=True))
         self._fresh_until = self._reactor.seconds() + CACHE_SECONDS
+
+
+def _awaits_first_probe(pool: Pool) -> bool:
+    return not pool.online and any(one.health.state is State.UNKNOWN for one in pool.workers)
 
 
 def _monitored_up(pool: Pool) -> bool:

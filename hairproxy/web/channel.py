@@ -121,6 +121,7 @@ class Channel(Protocol):
 
     def _begin(self, exchange: Exchange, refusal: GatewayError | None) -> None:
         self.exchange = exchange
+        self.wire.begin_turn()
         self._deadline.clear()
         self.site.serve(self, exchange, refusal)
 
@@ -138,7 +139,7 @@ class Channel(Protocol):
             return
         if not keep_alive:
             self._linger()
-        elif self._buffer or self.wire.congested:
+        elif self._buffer or self.wire.backlog:
             self._settling = True
             self.wire.drained().addCallback(self._await_next)
         else:

@@ -1,7 +1,7 @@
 """A Site on our own channel, and the Klein resource that it serves."""
 
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from klein import Klein
@@ -51,7 +51,8 @@ class Router(KleinResource):
         self._rule_starts = tuple(rule.rule.partition("<")[0].encode() for rule in rules)
 
     def render(self, request: Any) -> Any:
-        endpoint, arguments = self._unmatched, {}
+        endpoint = self._unmatched
+        arguments: Mapping[str, Any] = {}
         if request.path.startswith(self._rule_starts):
             with contextlib.suppress(HTTPException):
                 endpoint, arguments = self._match(request.path.decode("latin-1"))

@@ -283,7 +283,8 @@ class Cors(GatewayCase):
 
         def fetch(url, **options):
             script = """return fetch(arguments[0], {credentials: "include", ...arguments[1]}).then(
-                async (r) => [r.status, r.headers.get("retry-after"), await r.text()], () => "blocked")"""
+                async (r) => [r.status, r.headers.get("retry-after"), await r.text()],
+                () => "blocked")"""
             return browser.execute_script(script, url, options)
 
         browser.get(allowed.url)
@@ -357,9 +358,7 @@ class Telemetry(GatewayCase):
         self.assertEqual({call.target for call in collector.calls}, {"/v1/traces"})
         batches = [ExportTraceServiceRequest.FromString(call.body) for call in collector.calls]
         spans = [span for one in batches for span in one.resource_spans[0].scope_spans[0].spans]
-        self.assertEqual(
-            [span.name for span in spans], ["attempt", "queue wait", "attempt", "request"]
-        )
+        self.assertEqual([span.name for span in spans], ["queue wait", "attempt"] * 2 + ["request"])
         *children, request = spans
         self.assertEqual({span.trace_id.hex() for span in spans}, {"a" * 32})
         self.assertEqual({span.parent_span_id for span in children}, {request.span_id})

@@ -89,12 +89,12 @@ class Offload(ImageCase):
 
     def test_a_failed_attempt_leaves_no_file_and_names_the_field(self):
         self.serve(
-            envelope({"good_base64": b64(picture(6_000_000)), "r": [{"bad_base64": "a b!"}]})
+            envelope({"good_base64": b64(picture(6_000_000)), "r": [{"\ud800_base64": "a b!"}]})
         )
         reply = self.post()
         self.assertUnavailable(reply, "retries_spent")
         detail = self.gateway.line(reply.headers["x-request-id"])["detail"]
-        self.assertIn("data.r[].bad_base64 is not base64", detail)
+        self.assertIn("data.r[].\\ud800_base64 is not base64", detail)
         until(lambda: self.gateway.stored() == [])
 
     def test_nothing_is_kept_for_a_client_that_left(self):

@@ -119,6 +119,14 @@ class JobContract(JobHelpers):
         self.assertEqual((reply.status_code, reply.json()["message"]), (503, UNAVAILABLE))
         self.assertEqual(self.status(job)["status"], "failed")
 
+    def test_a_job_outlasts_a_worker_that_died_unnoticed(self):
+        self.begin(health_check=None)
+        self.gpu.stop()
+        job = self.submit()
+        self.until_health(workers_online=0)
+        self.gpu.start()
+        self.assertEqual(self.result(job).status_code, 201)
+
     def test_jobs_survive_kill_9_but_a_crashing_one_is_given_up(self):
         def job(call):
             call.wait_for_close(60) if call.body == b"crash" else echo_as_image(call)

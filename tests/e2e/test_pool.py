@@ -353,6 +353,16 @@ class Fairness(GatewayCase):
         gate.open()
         self.assertEqual(self.served(3), b"a1 b1 a2")
 
+    def test_retry_after_comes_from_measured_job_times(self):
+        worker = self.worker(lambda call: (time.sleep(1.1), call.reply(b"x", kind="image/png")))
+        self.start_pool(worker, dispatch={"max_queue": 2})
+        self.post()
+        worker.handler = Gate()
+        for _ in range(3):
+            self.post_later()
+        self.until_health(queue_length=2)
+        self.assertIn(self.post().headers["retry-after"], ("3", "4"))
+
     def test_the_fastest_idle_worker_is_preferred(self):
         slow, fast = self.worker(lambda call: (time.sleep(0.4), call.reply())), self.worker()
         self.start_pool(slow, fast)

@@ -149,7 +149,8 @@ class Transparency(GatewayCase):
         self.start_edge(self.worker(echo))
         old = read_to_close(self.connect(b"GET / HTTP/1.0\r\n\r\n"))
         self.assertTrue(old.endswith(b"\r\n\r\n<>") and b"chunked" not in old, old)
-        chunked = b"POST / HTTP/1.1\r\nHost: h\r\nUpgrade: h2c\r\nConnection: Upgrade\r\nTransfer-Encoding: chunked\r\n\r\n"
+        chunked = b"POST / HTTP/1.1\r\nHost: h\r\nUpgrade: h2c\r\nConnection: Upgrade\r\n"
+        chunked += b"Transfer-Encoding: chunked\r\n\r\n"
         last = post_head(1, more="Connection: close\r\n") + b"3"
         sent = post_head(1) + b"1" + chunked + b"5;x=y\r\n2\r\n\r\n\r\n0\r\nT: v\r\n\r\n" + last
         self.assertRegex(read_to_close(self.connect(sent)), rb"(?s)<1.*<2\r\n\r\n.*<3")

@@ -157,7 +157,8 @@ class Suffix(Case):
 
 class Presets(Case):
     def test_openai(self):
-        text = '{"data":[{"b64_json":"aGk=","url":null},{"url":"w","b64_json":null}],"b64_json":"aGk="}'
+        text = '{"data":[{"b64_json":"aGk=","url":null},{"url":"w","b64_json":null}],'
+        text += '"b64_json":"aGk="}'
         self.check(text, '{"data":[{"url":"URL"},{"url":"w"}],"b64_json":"aGk="}', "openai")
 
     def test_a1111(self):
@@ -190,7 +191,8 @@ class Presets(Case):
         self.assertRaises(Unusable, rewrite, text.replace(b'"base64"', b'"other"'), "runpod")
 
     def test_gemini_plain_and_streamed(self):
-        reply = '{"candidates":[{"content":{"parts":[{"text":"aGk="},{"%s":{"mimeType":"image/png","%s":"%s"}}]}}]}'
+        reply = '{"candidates":[{"content":{"parts":[{"text":"aGk="},'
+        reply += '{"%s":{"mimeType":"image/png","%s":"%s"}}]}}]}'
         before, after = (
             reply % ("inlineData", "data", "aGk="),
             reply % ("fileData", "fileUri", "URL"),
@@ -200,5 +202,6 @@ class Presets(Case):
 
     def test_rules_of_ones_own(self):
         rules = RuleSet([Rule("out.*.*B64", rename="*Link"), Rule("**.thumb"), Rule("map.*")])
-        text = '{"out":{"k":{"a%s":"%s"},"bB64":"aGk="},"z":[[{"thumb":"%s"}]],"map":{"n":1,"m":"%s","e":""}}'
+        text = '{"out":{"k":{"a%s":"%s"},"bB64":"aGk="},"z":[[{"thumb":"%s"}]],'
+        text += '"map":{"n":1,"m":"%s","e":""}}'
         self.check(text % ("B64", *["aGk="] * 3), text % ("Link", *["URL"] * 3), rules)

@@ -7,6 +7,7 @@ import re
 from OpenSSL import SSL
 from twisted.internet import abstract, tcp
 from twisted.logger import globalLogPublisher, textFileLogObserver
+from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.systemd import ListenFDs
 from twisted.scripts._twistd_unix import UnixApplicationRunner
 from twisted.trial.unittest import SynchronousTestCase
@@ -36,6 +37,14 @@ class Internals(SynchronousTestCase):
     def test_a_transport_reads_and_closes_as_wire_expects(self):
         self.assertIn("recv(self.bufferSize)", inspect.getsource(tcp.Connection.doRead))
         self.assertIn("self.disconnecting", inspect.getsource(abstract.FileDescriptor.doWrite))
+
+    def test_tls_receives_through_the_method_that_we_replace(self):
+        self.assertIn(
+            "self._flushReceiveBIO()", inspect.getsource(TLSMemoryBIOProtocol.dataReceived)
+        )
+        used = set(re.findall(r"self\.(_\w+)", inspect.getsource(internals.BulkTls)))
+        original = inspect.getsource(TLSMemoryBIOProtocol._flushReceiveBIO)
+        self.assertEqual(used, set(re.findall(r"self\.(_\w+)", original)))
 
     def test_a_daemon_reports_through_a_status_pipe(self):
         self.assertIn('self.config["statusPipe"]', inspect.getsource(UnixApplicationRunner))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.auth.tokens import Verifier
-from hairproxy.config.schema import Config, RateLimit, Route
+from hairproxy.config.schema import Config, RateLimit, Route, as_list
 from hairproxy.exchange import Handler
 from hairproxy.images import rules
 from hairproxy.images.library import Library
@@ -67,7 +67,7 @@ class Pipeline:
         handler = receive_body(self.spool, limit, handler)
         handler = self._limited(route, "user", handler)
         if self.verifier is not None and route.public is not True:
-            handler = authenticate(self.verifier, route.roles, handler)
+            handler = authenticate(self.verifier, as_list(route.roles), handler)
         handler = self._limited(route, "address", handler)
         return Chain(handler, lane, not pool.capped if route.websocket is None else route.websocket)
 

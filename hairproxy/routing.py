@@ -101,7 +101,7 @@ class RouteTable(Generic[T]):
             token = config.jwt is not None and route.public is not True
             guard = Guard(
                 token,
-                frozenset(route.roles) if route.roles else None,
+                frozenset(as_list(route.roles)) or None,
                 None if isinstance(route.rate_limit, bool) else name,
                 route.upstream if config.upstreams[route.upstream].capped else None,
             )
@@ -111,7 +111,7 @@ class RouteTable(Generic[T]):
                     stripped = path if route.strip_prefix else b""
                     match = Match(written, route, handler_for(route, stripped), guard, stripped)
                     self._add(path, route.path is not None, match)
-                    for tail in route.public if isinstance(route.public, list) else ():
+                    for tail in as_list(route.public) if isinstance(route.public, list) else ():
                         public += [(path + spelling, match) for spelling in _spellings(tail)]
         for path, match in public:
             # A more specific route keeps its own guard.

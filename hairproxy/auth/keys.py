@@ -79,7 +79,11 @@ def key_set_trust(settings: Jwt) -> ClientTls | None:
 async def fetch_key_set(reactor: Reactor, url: Url, trust: ClientTls | None) -> list[Key]:
     try:
         accept = [(b"Accept", b"application/json, application/jwk-set+json")]
-        status, body = await fetch(Origin(reactor, url, trust), url.target, FETCH_SECONDS, accept)
+        origin = Origin(reactor, url, trust)
+        status, body = await fetch(origin, url.target, FETCH_SECONDS, accept)
+        # A slash at the end is usually a slip, but some servers need it.
+        if status != 200 and url.target.endswith("/") and (bare := url.target.rstrip("/")):
+            status, body = await fetch(origin, bare, FETCH_SECONDS, accept)
         if status != 200:
             hint = "; redirects are not followed" if 300 <= status < 400 else ""
             raise ValueError(f"it answers {status}{hint}")

@@ -56,6 +56,9 @@ class Verifier:
             None if isinstance(value, bool) else as_list(value) or None
             for value in (settings.issuer, settings.audience)
         )
+        if self._issuers is not None:
+            # Some issuers end their name with a slash, and operators rarely know which.
+            self._issuers = [one.rstrip("/") + end for one in self._issuers for end in ("", "/")]
         self._decode = jwt.PyJWT(
             {
                 "verify_aud": self._audiences is not None,

@@ -1,5 +1,6 @@
 """A config in an operator's words, for the start-up log and `hairproxy check`."""
 
+import json
 from collections.abc import Iterator
 
 from hairproxy.config.schema import Config, Route, as_list
@@ -11,7 +12,7 @@ def describe_upstreams(config: Config) -> Iterator[str]:
         shown = ["request_timeout_seconds", "retry_on_failure", "max_retries"]
         if upstream.capped:
             shown = ["per_worker_concurrency", "queue_wait_seconds", "max_queue", *shown]
-        settings = " ".join(f"{key}={getattr(dispatch, key):g}" for key in shown)
+        settings = " ".join(f"{key}={json.dumps(getattr(dispatch, key))}" for key in shown)
         probing = f"{check.path} every {check.interval_seconds:g} s" if check else "none"
         yield f"upstream {name}: {settings}; health check: {probing}"
         for number, worker in enumerate(upstream.workers, 1):

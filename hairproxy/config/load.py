@@ -57,12 +57,17 @@ def load_admin(path: Path) -> Admin:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        written = json.loads(path.read_bytes(), object_pairs_hook=_Object, parse_constant=_refuse)
+        written = json.loads(
+            path.read_bytes(),
+            object_pairs_hook=_Object,
+            parse_float=_number,
+            parse_constant=_refuse,
+        )
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:
         raise ConfigError(
-            f"{path}: line {error.lineno}, column {error.colno}: {error.msg}"
+            f"{path}: line {error.lineno}, column {error.colno}: {_syntax_fault(error)}"
         ) from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
@@ -178,6 +183,23 @@ def _repeated_keys(value: Any, where: str) -> Iterator[str]:
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _repeated_keys(item, f"{where}[{index}]")
+
+
+def _number(text: str) -> float:
+    """2.0 and 1e7 are whole numbers too."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _syntax_fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return "the file is empty"
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "the last item must have no comma after it"
+    return error.msg
 
 
 def _refuse(constant: str) -> NoReturn:

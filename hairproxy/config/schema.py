@@ -22,7 +22,8 @@ Algorithm = Literal[
 
 
 def as_list(value: str | list[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else value or []
+    """One string or several, without stray space."""
+    return [one.strip() for one in ([value] if isinstance(value, str) else value or [])]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):

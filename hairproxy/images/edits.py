@@ -14,7 +14,7 @@ import msgspec
 from hairproxy.exchange import Document
 from hairproxy.images.rules import Place
 
-_LIST_OF_TAKEN = re.compile(rb'\[(?:\s*+(?:""|null)\s*+,?)*+\s*\]')
+_LIST_OF_TAKEN = re.compile(rb'\[(?>\s*+(?:""|null)\s*+,?)*+\s*\]')
 
 
 class Unusable(Exception):

@@ -22,7 +22,7 @@ MAX_IMAGES = 100_000
 MAX_HELD_BYTES = 8 * MIB
 
 _TOKEN = re.compile(rb'["\[\]{},]')
-_STRING_BODY = re.compile(rb'[^"\\]*+(?:\\(?:u[0-9a-fA-F]{4}|[^u])[^"\\]*+)*+')
+_STRING_BODY = re.compile(rb'[^"\\]*+(?>\\(?:u[0-9a-fA-F]{4}|[^u])[^"\\]*+)*+')
 _LONGEST_ESCAPE = len(rb"\u0000")
 _QUOTE, _COMMA, _BACKSLASH, _OPEN_OBJECT, _OPEN_LIST = b'",\\{['
 

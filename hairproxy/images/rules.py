@@ -108,6 +108,8 @@ def _skipper(marks: frozenset[str]) -> re.Pattern[bytes]:
     """A pattern for a run of whole items or members, with their commas, that hold no mark.
 
     It does the bulk of the scanning. It need not tell valid JSON, which is checked at the end.
+    Repeated groups are atomic, here and in the rewriter: before Python 3.11.5, a possessive
+    repeat of a plain group keeps part of its failed last try.
     """
     if ANY_STRING in marks:
         string = "(?!)"
@@ -116,13 +118,13 @@ def _skipper(marks: frozenset[str]) -> re.Pattern[bytes]:
         # An escaped ASCII character could be hiding a mark.
         escape = r"\\(?!u00[2-7])." if marks else r"\\."
         ends = "".join(f"(?<!{re.escape(mark.lstrip('*'))})" for mark in marks - {DATA_URI})
-        string = rf'"{start}[^"\\]*+(?:{escape}[^"\\]*+)*+{ends}"'
+        string = rf'"{start}[^"\\]*+(?>{escape}[^"\\]*+)*+{ends}"'
     plain = r'[^"\[\]{}]*+'
     group = "(?!)"
     for _ in range(SKIP_DEPTH):
-        group = rf"[\[{{]{plain}(?:(?:{string}|{group}){plain})*+[\]}}]"
+        group = rf"[\[{{]{plain}(?>(?:{string}|{group}){plain})*+[\]}}]"
     between = r'[^"\[\]{},]*+'
-    return re.compile(rf"(?:{between}(?:(?:{string}|{group}){between})*+,)*+".encode())
+    return re.compile(rf"(?>{between}(?>(?:{string}|{group}){between})*+,)*+".encode())
 
 
 @cache

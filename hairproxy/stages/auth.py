@@ -7,9 +7,9 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Handler, Reply
 
 
-def authenticate(verifier: Verifier, roles: Collection[str] | None, following: Handler) -> Handler:
+def authenticate(verifier: Verifier, roles: Collection[str], following: Handler) -> Handler:
     def admit(exchange: Exchange, identity: Identity) -> Awaitable[Reply]:
-        if roles is not None and identity.roles.isdisjoint(roles):
+        if roles and identity.roles.isdisjoint(roles):
             raise GatewayError(Cause.FORBIDDEN, "the token has none of this route's roles")
         exchange.user, exchange.identity = identity.user, identity.headers
         return following(exchange)

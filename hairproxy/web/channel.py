@@ -173,7 +173,9 @@ class Channel(Protocol):
             sent()
 
     def _expired(self) -> None:
-        if self._reader is not None:
+        if self._linger_until is not None:
+            self.wire.close()
+        elif self._reader is not None:
             reader, self._reader = self._reader, None
             reader.errback(GatewayError(Cause.CLIENT_TIMEOUT, "the body stopped arriving"))
         elif self._buffer and self.exchange is None:

@@ -90,6 +90,9 @@ class Loading(FolderCase):
             (b'{"dispatch": {"a": 1, "a": 2}}', "dispatch.a: the key is repeated"),
             (b'{"max_body_bytes": NaN}', "NaN is not a JSON number"),
             ('{\n"static_dir": "é"}'.encode("cp1252"), "line 2: not UTF-8"),
+            (b'{"a": 1,\n}', "comma"),
+            (b"{ // why\n}", "line 1, column 3: JSON has no comments"),
+            (b"\n", "the file is empty"),
             (b"[]", "must hold one JSON object"),
         ]:
             self.assertIn(message, self.fault(content))
@@ -101,6 +104,10 @@ class Loading(FolderCase):
                 {**POOL, "redis": "redis://127.0.0.1", "images": {"s3": {"bucket": "b"}}}
             )
         self.assertEqual(re.findall(r"hairproxy\[(\w+)\]", fault), ["redis", "s3"])
+
+    def test_whole_numbers_may_be_written_with_a_point(self):
+        config = load(self.save(b'{"workers": ["%b"], "max_body_bytes": 1.5e7}' % W.encode()))
+        self.assertEqual(repr(config.max_body_bytes), "15000000")
 
     def test_the_shorthand(self):
         config = parse(route(path=WORKER_PATHS[0], priority=2))
@@ -185,7 +192,7 @@ class Reference(FolderCase):
         ]
         self.assertGreater(len(blocks), 3)
         for block in blocks:
-            written = json.loads(re.sub(r'\{"(env|file)": "[^"]*"\}', '"secret"', block))
+            written = json.loads(re.sub(r'\{"(env|file)": "[^"]*"\}', '"redis://127.0.0.1"', block))
             self.assertTrue(
                 parse(written if "upstreams" in written else {**POOL, **written}).routes
             )

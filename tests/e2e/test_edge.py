@@ -145,6 +145,14 @@ class Tokens(GatewayCase):
         self.assertIn(f"{issuer.url}/keys: it answers 302", gateway.log)
         self.assertNotIn("Traceback", gateway.log)
 
+    def test_stray_slashes_and_spaces_change_nothing(self):
+        issuer = self.worker(
+            lambda call: call.reply({"keys": [jwk()]}, 200 if call.target == "/keys" else 404)
+        )
+        settings = {"jwks_url": f" {issuer.url}/keys/", "issuer": f"{issuer.url}/ "}
+        self.start_edge(self.worker(), route={"roles": [" admin"]}, jwt=settings)
+        self.assertEqual(self.status(iss=issuer.url, roles=["admin"]), 200)
+
     def test_a_key_set_over_https(self):
         ca = Authority(self.folder)
         issuer = self.worker(

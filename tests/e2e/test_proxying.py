@@ -285,6 +285,18 @@ class Tunnels(GatewayCase):
             self.assertEqual((first.recv(10), second.recv(10)), ("nobody", "nobody"))
             self.assertEqual(self.health()["workers_busy"], 0)
 
+    def test_a_tunnel_that_the_worker_ended_is_closed_even_if_the_client_stays(self):
+        def switch(call):
+            call.start(101, [("Connection", "Upgrade"), ("Upgrade", "websocket")], kind=None)
+            call.send(call.stream.read(5))
+            call.hang_up()
+
+        self.start_edge(self.worker(switch))
+        before = self.gateway.info.num_fds()
+        upgrade = b"GET / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+        self.assertTrue(read_to_close(self.connect(upgrade + b"early")).endswith(b"\r\n\r\nearly"))
+        until(lambda: self.gateway.info.num_fds() <= before)
+
     def test_an_upgrade_header_is_no_way_round_the_queue(self):
         worker = self.worker(gate := Gate())
         self.start_pool(worker, routes=[{"path": "/ws", "websocket": True}])

@@ -121,7 +121,7 @@ function verdict(upstream, series) {
   const wait = mean(recent(series.wait_seconds).filter((value) => value !== null));
   const figures = `${Math.round(load * 100)}% busy, mean wait ${seconds(wait)} in the last 5 minutes`;
   if (sick.length) {
-    return ["bad", `${sick.length} of ${upstream.workers.length} workers out. The rest: ${figures}.`];
+    return ["bad", `${sick.length} of ${upstream.workers.length} workers out; ${figures}.`];
   }
   if (upstream.per_worker_concurrency === null) return ["good", "No worker is out."];
   if (load > 0.8 && wait > (upstream.job_seconds || 0) / 2) {
@@ -150,12 +150,12 @@ function updateWorker(node, worker, marks) {
 }
 
 function createUpstream(upstream) {
-  const key = [["--busy", "busy"], ["--idle", "idle"], ["--bad", "down"], ["--quiet", "drained"]];
+  const key = Object.entries({ busy: "--busy", idle: "--idle", down: "--bad", checking: "--warn", drained: "--quiet" });
   const figures = PLOTS.map(() => make("figure", "", make("figcaption"), make("canvas")));
   return make(
     "section", "card",
     make("h2", "", upstream.name), make("p"), make("div"),
-    make("p", "key quiet", ...key.map(([name, label]) => swatch(`var(${name})`, label))),
+    make("p", "key quiet", ...key.map(([label, name]) => swatch(`var(${name})`, label))),
     make("div", "plots", ...figures),
   );
 }

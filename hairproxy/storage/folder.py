@@ -4,7 +4,9 @@ import contextlib
 import os
 import shutil
 import stat
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +19,9 @@ class Folder:
         self.path = path
         self.fsync = fsync
         self._private = private
+        self._syncer = ThreadPoolExecutor(1, "sync-folder")
+        self._next_sync: Future[None] | None = None
+        self._lock = threading.Lock()
 
     def __str__(self) -> str:
         return str(self.path)
@@ -46,12 +51,21 @@ class Folder:
                 # is told the name until both syncs are done.
                 os.rename(f"{self.path}/{partial_name(name)}", f"{self.path}/{name}")
                 if self.fsync:
+                    folder_synced = self._sync_folder_soon()
                     os.fsync(descriptor)
-                    self._sync_folder()
+                    folder_synced.result()
         finally:
             os.close(descriptor)
 
+    def _sync_folder_soon(self) -> Future[None]:
+        """It runs beside the file's own sync, and covers every rename made before it starts."""
+        with self._lock:
+            self._next_sync = self._next_sync or self._syncer.submit(self._sync_folder)
+            return self._next_sync
+
     def _sync_folder(self) -> None:
+        with self._lock:
+            self._next_sync = None
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

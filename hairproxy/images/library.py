@@ -100,9 +100,12 @@ class Batch:
             self._send()
 
     def _send(self) -> None:
-        for image in self.unsent:
-            image.send(last=image.finished)
-        self.unsent, self.unsent_bytes = {}, 0
+        for image in list(self.unsent):
+            if image.finished or image.unsent_bytes >= WRITE_BYTES:
+                image.send(last=image.finished)
+                if image.finished:
+                    del self.unsent[image]
+        self.unsent_bytes = sum(image.unsent_bytes for image in self.unsent)
 
     async def commit(self) -> None:
         """Return once every image is whole and durable."""

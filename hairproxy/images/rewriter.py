@@ -204,7 +204,9 @@ class Rewriter:
             except NotBase64:
                 if taken.certain:
                     raise taken.not_base64() from None
-                taken.is_base64, self._head = False, b""
+                if taken.image is not None:
+                    taken.image.discard()
+                taken.is_base64, taken.image, self._head = False, None, b""
         if closed:
             self._taking = None
             if self._linked_at_once:

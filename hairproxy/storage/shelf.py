@@ -10,6 +10,7 @@ from twisted.python.failure import Failure
 from hairproxy.config.schema import KIB, MIB
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.runtime import Reactor, Signal, Threads, Timer, warn_once
+from hairproxy.storage.appending import BLOCK_BYTES
 from hairproxy.storage.store import Store, Stored
 from hairproxy.streams import Stream, require_within
 
@@ -164,6 +165,10 @@ class Draft:
 
     def send(self, last: bool = False) -> None:
         pieces, self._pieces, self.unsent_bytes = self._pieces, [], 0
+        # The next write would have to flush and rewrite a block that this one left short.
+        if not last and 0 < (extra := self.size % BLOCK_BYTES) < len(pieces[-1]):
+            self._pieces, self.unsent_bytes = [pieces[-1][-extra:]], extra
+            pieces[-1] = pieces[-1][:-extra]
         self._started = True
         self._shelf.write_after(self.written, self.name, pieces, last)
 

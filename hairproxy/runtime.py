@@ -113,21 +113,15 @@ class Signal:
         self._clock = clock
         self._waiters: dict[Deferred[bool], IDelayedCall] = {}
 
-    def __len__(self) -> int:
-        return len(self._waiters)
-
     def wait(self, seconds: float) -> Deferred[bool]:
         """Fire with True when signalled, or with False once the time is up."""
         waiter: Deferred[bool] = Deferred()
-        self._waiters[waiter] = self._clock.callLater(max(seconds, 0), self.give_up, waiter)
+        self._waiters[waiter] = self._clock.callLater(max(seconds, 0), self._wake, waiter, False)
         return waiter
 
     def fire(self) -> None:
         for waiter in list(self._waiters):
             self._wake(waiter, True)
-
-    def give_up(self, waiter: Deferred[bool]) -> None:
-        self._wake(waiter, False)
 
     def _wake(self, waiter: Deferred[bool], signalled: bool) -> None:
         if (timer := self._waiters.pop(waiter, None)) is not None:

@@ -1,7 +1,7 @@
 """Appends to a file, through the page cache or around it.
 
 A large file that is synced at once gains nothing from the cache, and filling fresh cache pages
-takes more CPU than all the rest of an offload. So its whole blocks go straight to the disk.
+is the largest single cost of an offload. So its whole blocks go straight to the disk.
 """
 
 import contextlib

@@ -46,7 +46,7 @@ class Router(KleinResource):
         self._match = app.url_map.bind("").match
         self._execute = app.execute_endpoint
         self._unmatched = unmatched
-        # Most requests match no rule, and this finds that out in a twentieth of the time.
+        # Most requests match no rule, and this finds that out without running the matcher.
         rules = [rule for rule in app.url_map.iter_rules() if rule.endpoint != unmatched]
         self._rule_starts = tuple(rule.rule.partition("<")[0].encode() for rule in rules)
 

@@ -121,7 +121,8 @@ class Route(Section, frozen=True):
 class S3(Section, frozen=True):
     bucket: Text
     endpoint: BaseUrl | None = None
-    region: Text = "us-east-1"
+    region: Text | None = None
+    addressing: Literal["path", "virtual"] | None = None
     access_key: Secret | None = None
     secret_key: Secret | None = None
 

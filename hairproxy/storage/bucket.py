@@ -3,14 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any
 
 import obstore
 from obstore.exceptions import BaseError, NotFoundError
-from obstore.store import S3Store
 
 from hairproxy.config.schema import MIB, S3
+from hairproxy.storage import s3
 from hairproxy.storage.folder import Folder
 from hairproxy.storage.store import PARTIAL_SUFFIX, Entry, Stored, partial_name
 
@@ -22,19 +20,7 @@ class Bucket:
         self._name = f"bucket {settings.bucket}"
         self._staging = staging
         self._failing = False
-        options: dict[str, Any] = {"region": settings.region}
-        if settings.endpoint:
-            options["endpoint"] = str(settings.endpoint)
-        if settings.access_key and settings.secret_key:
-            options["access_key_id"] = settings.access_key.value
-            options["secret_access_key"] = settings.secret_key.value
-        self._s3 = S3Store(
-            settings.bucket,
-            prefix=prefix,
-            client_options={"allow_http": True, "connect_timeout": "3s", "timeout": "30s"},
-            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=5)},
-            **options,
-        )
+        self._s3 = s3.client(settings, prefix)
 
     def __str__(self) -> str:
         return self._name
@@ -43,9 +29,9 @@ class Bucket:
     def _calling(self) -> Iterator[None]:
         try:
             yield
-        except BaseError as error:
+        except (BaseError, FileNotFoundError) as error:
             self._failing = True
-            raise OSError(f"{self._name}: {str(error).splitlines()[0]}") from None
+            raise OSError(f"{self._name}: {s3.describe(error)}") from None
 
     def prepare(self) -> None:
         self._staging.prepare()
@@ -57,9 +43,6 @@ class Bucket:
             try:
                 with self._calling():
                     obstore.put(self._s3, name, staged, chunk_size=PART_BYTES, max_concurrency=1)
-            except FileNotFoundError:
-                self._failing = True
-                raise OSError(f"{self._name} does not exist") from None
             finally:
                 staged.unlink(missing_ok=True)
 
@@ -93,6 +76,8 @@ class Bucket:
         if self._failing:
             with self._calling():
                 obstore.put(self._s3, "write-check", b"")
+            # Images can be stored even if none can be deleted.
+            with contextlib.suppress(BaseError, FileNotFoundError):
                 obstore.delete(self._s3, "write-check")
             self._failing = False
         return self._staging.free_bytes()

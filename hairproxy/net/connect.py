@@ -5,7 +5,6 @@ import os
 from typing import Any, TypeVar
 
 from OpenSSL import SSL
-from service_identity import VerificationError
 from twisted.internet.abstract import isIPAddress, isIPv6Address
 from twisted.internet.defer import CancelledError, Deferred, TimeoutError
 from twisted.internet.endpoints import HostnameEndpoint, TCP4ClientEndpoint, TCP6ClientEndpoint
@@ -43,8 +42,8 @@ def describe(error: BaseException | None) -> str:
         return "timed out"
     if isinstance(error, SSL.Error) and error.args and isinstance(error.args[0], list):
         return "TLS: " + ", ".join(reason for _, _, reason in error.args[0])
-    if isinstance(error, VerificationError):
-        return "TLS: the certificate is for another host"
+    if isinstance(error, tls.WrongCertificate):
+        return f"TLS: {error}"
     return str(error).strip(" .") or type(error).__name__
 
 

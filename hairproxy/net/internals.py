@@ -5,9 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from OpenSSL import SSL
-from twisted.internet._sslverify import ClientTLSOptions
 from twisted.internet.endpoints import _parse, _SystemdParser
-from twisted.internet.interfaces import IOpenSSLClientConnectionCreator
 from twisted.logger import FileLogObserver, globalLogPublisher
 from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.failure import Failure
@@ -31,15 +29,6 @@ def report_failed_start(twistd_options: Any, message: str) -> None:
     """The process that forked a daemon waits on a pipe, for ever, to hear how its start went."""
     if twistd_options and (pipe := twistd_options.get("statusPipe")) is not None:
         os.write(pipe, f"1 {message}".encode()[:100])
-
-
-def client_creator(context: SSL.Context, host: str) -> IOpenSSLClientConnectionCreator:
-    """What `optionsForClientTLS` returns, which checks the host's name by service-identity.
-
-    That function builds a context of its own for each host, at 15 ms each, and cannot present
-    a client certificate with its chain.
-    """
-    return ClientTLSOptions(lambda _: SSL.Connection(context), host)
 
 
 class BulkTls(TLSMemoryBIOProtocol):

@@ -5,18 +5,22 @@ from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from OpenSSL import SSL
+from OpenSSL import SSL, crypto
+from service_identity import VerificationError
+from service_identity.cryptography import verify_certificate_hostname, verify_certificate_ip_address
+from twisted.internet.abstract import isIPAddress, isIPv6Address
 from twisted.internet.interfaces import (
     IOpenSSLClientConnectionCreator,
     IOpenSSLServerConnectionCreator,
     IProtocolFactory,
 )
 from twisted.protocols.tls import TLSMemoryBIOFactory, TLSMemoryBIOProtocol
+from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from hairproxy.config.schema import Tls
 from hairproxy.config.values import ConfigError
-from hairproxy.net.internals import BulkTls, client_creator
+from hairproxy.net.internals import BulkTls
 from hairproxy.runtime import Reactor
 
 # Forward-secret AEAD suites; TLS 1.3 has only such suites.
@@ -93,7 +97,44 @@ class ClientTls:
             _use_identity(self._context, settings.key_file or certificate, certificate)
 
     def verifying(self, host: str) -> IOpenSSLClientConnectionCreator:
-        return client_creator(self._context, host)
+        return _Verifier(self._context, host)
+
+
+class WrongCertificate(Exception):
+    """A certificate that is trusted, but is not known to be for the host that we called."""
+
+
+@implementer(IOpenSSLClientConnectionCreator)
+class _Verifier:
+    """Twisted's own lets a certificate pass if the check of its names raises anything unusual."""
+
+    def __init__(self, context: SSL.Context, host: str) -> None:
+        self._context = context
+        self._is_address = isIPAddress(host) or isIPv6Address(host)
+        self._host = host.removesuffix(".")
+
+    def clientConnectionForTLS(self, tlsProtocol: TLSMemoryBIOProtocol) -> SSL.Connection:
+        def verify(_: object, certificate: crypto.X509, error: int, depth: int, ok: int) -> bool:
+            if ok and depth == 0 and (fault := self._fault(certificate)):
+                tlsProtocol.failVerification(Failure(WrongCertificate(fault)))
+                return False
+            return bool(ok)
+
+        connection = SSL.Connection(self._context)
+        connection.set_verify(SSL.VERIFY_PEER, verify)
+        if not self._is_address:
+            connection.set_tlsext_host_name(self._host.encode("idna"))
+        return connection
+
+    def _fault(self, certificate: crypto.X509) -> str | None:
+        check = verify_certificate_ip_address if self._is_address else verify_certificate_hostname
+        try:
+            check(certificate.to_cryptography(), self._host)
+        except VerificationError:
+            return "the certificate is for another host"
+        except Exception as error:
+            return f"the certificate's names cannot be checked: {str(error).rstrip('.')[:200]}"
+        return None
 
 
 def wrap(

@@ -4,7 +4,6 @@ import inspect
 import io
 import re
 
-from OpenSSL import SSL
 from twisted.internet import abstract, tcp
 from twisted.logger import globalLogPublisher, textFileLogObserver
 from twisted.protocols.tls import TLSMemoryBIOProtocol
@@ -22,12 +21,6 @@ class Internals(SynchronousTestCase):
             internals.split_endpoint(r"tcp:1:interface=\:\:1"), (["tcp", "1"], {"interface": "::1"})
         )
         self.assertIsInstance(internals.systemd_sockets(), ListenFDs)
-
-    def test_a_tls_client_uses_our_context_and_verifies(self):
-        context = SSL.Context(SSL.TLS_METHOD)
-        connection = internals.client_creator(context, "localhost").clientConnectionForTLS(None)
-        self.assertIs(connection.get_context(), context)
-        self.assertTrue(connection.get_verify_mode() & SSL.VERIFY_PEER)
 
     def test_log_files(self):
         globalLogPublisher.addObserver(observer := textFileLogObserver(io.StringIO()))

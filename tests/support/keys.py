@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import jwt
 import trustme
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 _keys = defaultdict(lambda: rsa.generate_private_key(65537, 2048))
 
@@ -61,6 +62,28 @@ class Authority:
         key.write_bytes(leaf.private_key_pem.bytes())
         chain.write_bytes(b"".join(one.bytes() for one in leaf.cert_chain_pems))
         return str(key), str(chain)
+
+    def issue_as_written(self, name, *alt_names):
+        """Like `issue`, with any x509 names or none. The common name is always 127.0.0.1."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        issuer = x509.load_pem_x509_certificate(self._root.cert_pem.bytes())
+        draft = x509.CertificateBuilder(
+            issuer.subject,
+            x509.Name.from_rfc4514_string("CN=127.0.0.1"),
+            key.public_key(),
+            x509.random_serial_number(),
+            issuer.not_valid_before_utc,
+            issuer.not_valid_after_utc,
+        )
+        if alt_names:
+            draft = draft.add_extension(x509.SubjectAlternativeName(alt_names), critical=False)
+        signer = serialization.load_pem_private_key(self._root.private_key_pem.bytes(), None)
+        pem, path = serialization.Encoding.PEM, self._folder / f"{name}.pem"
+        path.write_bytes(
+            key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+            + draft.sign(signer, hashes.SHA256()).public_bytes(pem)
+        )
+        return str(path), str(path)
 
     def endpoint(self, port):
         key, chain = self.issue("gateway")

@@ -109,11 +109,13 @@ class Batch:
 
     async def commit(self) -> None:
         """Return once every image is whole and durable."""
+        early = [one for one in self._images if not (one.discarded or one in self.unsent)]
         self._send()
         kept = [image for image in self._images if not image.discarded]
         if kept:
             written = gatherResults([image.written for image in kept], consumeErrors=True)
             await self.shelf.bounded(written.addErrback(_first_failure))
+            await self.shelf.confirm(early)
             self._library.count(len(kept), sum(image.size for image in kept))
         self._images = []
 

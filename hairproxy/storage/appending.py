@@ -26,18 +26,19 @@ for _ in range(BUFFERS):
     _buffers.put(_buffer)
 
 
-def append(descriptor: int, pieces: list[bytes], direct: bool) -> None:
-    size = os.lseek(descriptor, 0, os.SEEK_END)
+def append(descriptor: int, size: int, pieces: list[bytes], direct: bool) -> None:
+    """The file is open with O_APPEND: if it is cut meanwhile it ends up short, with no hole."""
     if not (direct and O_DIRECT and sum(map(len, pieces)) >= MIN_DIRECT_BYTES):
         return _write(descriptor, memoryview(b"".join(pieces)))
     buffer = _buffers.get()
     try:
         view = memoryview(buffer)
-        # A block that an earlier append left short is written again, whole.
-        filled = size % BLOCK_BYTES
-        view[:filled] = os.pread(descriptor, filled, size - filled) if filled else b""
-        os.lseek(descriptor, size - filled, os.SEEK_SET)
+        filled, missing = 0, -size % BLOCK_BYTES
         for piece in (memoryview(one) for one in pieces):
+            # A block that an earlier append left short is completed through the cache.
+            head, piece = piece[:missing], piece[missing:]
+            _write(descriptor, head)
+            missing -= len(head)
             while piece:
                 count = min(len(piece), BUFFER_BYTES - filled)
                 view[filled : filled + count] = piece[:count]
@@ -55,12 +56,12 @@ def append(descriptor: int, pieces: list[bytes], direct: bool) -> None:
 def _write_direct(descriptor: int, blocks: memoryview) -> None:
     written = 0
     try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, O_DIRECT)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND | O_DIRECT)
         written = os.write(descriptor, blocks)
     except OSError as error:
         if error.errno != errno.EINVAL:  # Not every file system can.
             raise
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
     _write(descriptor, blocks[written:])
 
 

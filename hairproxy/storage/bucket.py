@@ -1,7 +1,6 @@
 """Objects in an S3 bucket. Each is put together in a local folder, then uploaded."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import obstore
@@ -10,7 +9,7 @@ from obstore.exceptions import BaseError, NotFoundError
 from hairproxy.config.schema import MIB, S3
 from hairproxy.storage import s3
 from hairproxy.storage.folder import Folder
-from hairproxy.storage.store import PARTIAL_SUFFIX, Entry, Stored, partial_name
+from hairproxy.storage.store import PARTIAL_SUFFIX, Entry, Mark, Stored, partial_name
 
 PART_BYTES = 5 * MIB
 
@@ -36,15 +35,24 @@ class Bucket:
     def prepare(self) -> None:
         self._staging.prepare()
 
-    def write(self, name: str, pieces: list[bytes], last: bool) -> None:
-        os.close(self._staging.append_partial(name, pieces))
-        if last:
-            staged = self._staging.path / partial_name(name)
-            try:
-                with self._calling():
-                    obstore.put(self._s3, name, staged, chunk_size=PART_BYTES, max_concurrency=1)
-            finally:
-                staged.unlink(missing_ok=True)
+    def write(self, name: str, pieces: list[bytes], last: bool, after: Mark | None = None) -> Mark:
+        with self._staging.appended(name, pieces, after) as (_, mark):
+            if last:
+                self._upload(name, mark)
+            return mark
+
+    def _upload(self, name: str, mark: Mark) -> None:
+        staged = self._staging.path / partial_name(name)
+        try:
+            with self._calling():
+                obstore.put(self._s3, name, staged, chunk_size=PART_BYTES, max_concurrency=1)
+            # The client uploads whatever it finds there, however short.
+            self._staging.require_unchanged(staged.name, mark)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    def confirm(self, name: str, size: int) -> None:
+        """What has been uploaded no longer depends on the folder."""
 
     def open(self, name: str) -> Stored | None:
         with self._calling():

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from hairproxy.storage.appending import append
-from hairproxy.storage.store import Entry, Stored, partial_name
+from hairproxy.storage.store import Entry, Mark, Stored, partial_name
 
 
 class Folder:
@@ -31,21 +31,27 @@ class Folder:
         if self._private:
             self.path.chmod(0o700)
 
-    def append_partial(self, name: str, pieces: list[bytes], direct: bool = False) -> int:
-        """Return the partial file's descriptor, still open."""
-        flags = os.O_RDWR | os.O_CREAT
+    @contextlib.contextmanager
+    def appended(
+        self, name: str, pieces: list[bytes], after: Mark | None, direct: bool = False
+    ) -> Iterator[tuple[int, Mark]]:
+        """Append to the partial file, and yield its descriptor and its new mark."""
+        # Only the first write may create it, or a file that was removed would get just its tail.
+        flags = os.O_RDWR | os.O_APPEND | (0 if after else os.O_CREAT | os.O_EXCL)
         mode = 0o600 if self._private else 0o666
         descriptor = os.open(f"{self.path}/{partial_name(name)}", flags, mode)
         try:
-            append(descriptor, pieces, direct)
-        except OSError:
+            _require(after is None or after == _mark(os.fstat(descriptor)))
+            size = after.size if after else 0
+            append(descriptor, size, pieces, direct)
+            mark = _mark(os.fstat(descriptor))
+            _require(mark.size == size + sum(map(len, pieces)))
+            yield descriptor, mark
+        finally:
             os.close(descriptor)
-            raise
-        return descriptor
 
-    def write(self, name: str, pieces: list[bytes], last: bool) -> None:
-        descriptor = self.append_partial(name, pieces, direct=self.fsync)
-        try:
+    def write(self, name: str, pieces: list[bytes], last: bool, after: Mark | None = None) -> Mark:
+        with self.appended(name, pieces, after, direct=self.fsync) as (descriptor, mark):
             if last:
                 # Renaming first lets one journal commit cover the data and the name. Nobody
                 # is told the name until both syncs are done.
@@ -54,8 +60,14 @@ class Folder:
                     folder_synced = self._sync_folder_soon()
                     os.fsync(descriptor)
                     folder_synced.result()
-        finally:
-            os.close(descriptor)
+                self.require_unchanged(name, mark)
+            return mark
+
+    def require_unchanged(self, name: str, mark: Mark) -> None:
+        _require(_mark(os.stat(f"{self.path}/{name}")) == mark)
+
+    def confirm(self, name: str, size: int) -> None:
+        _require(os.stat(f"{self.path}/{name}").st_size == size)
 
     def _sync_folder_soon(self) -> Future[None]:
         """It runs beside the file's own sync, and covers every rename made before it starts."""
@@ -104,6 +116,15 @@ class Folder:
             if not os.access(self.path, os.W_OK):
                 raise PermissionError(f"{self.path} is not writable")
         return shutil.disk_usage(self.path).free
+
+
+def _mark(status: os.stat_result) -> Mark:
+    return Mark(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _require(intact: bool) -> None:
+    if not intact:
+        raise OSError("something else changed a file while it was being written")
 
 
 @cache

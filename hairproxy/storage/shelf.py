@@ -1,7 +1,7 @@
 """A store as the reactor uses it: work goes to threads, and unwritten bytes have a bound."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from twisted.internet.defer import Deferred, succeed
@@ -11,7 +11,7 @@ from hairproxy.config.schema import KIB, MIB
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.runtime import Reactor, Signal, Threads, Timer, warn_once
 from hairproxy.storage.appending import BLOCK_BYTES
-from hairproxy.storage.store import Store, Stored
+from hairproxy.storage.store import Mark, Store, Stored
 from hairproxy.streams import Stream, require_within
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Shelf:
                 raise self.error(f"no write finished in {PATIENCE_SECONDS} s")
 
     def write_after(
-        self, earlier: Deferred[None], name: str, pieces: list[bytes], last: bool
+        self, earlier: Deferred[Mark | None], name: str, pieces: list[bytes], last: bool
     ) -> None:
         cost = sum(map(len, pieces)) + WRITE_COST_BYTES
         self._backlog += cost
@@ -104,8 +104,18 @@ class Shelf:
                 self._room.fire()
             return result
 
-        earlier.addCallback(lambda _: self._writers.run(self.store.write, name, pieces, last))
+        write = self.store.write
+        earlier.addCallback(lambda mark: self._writers.run(write, name, pieces, last, mark))
         earlier.addBoth(written)
+
+    async def confirm(self, drafts: "Sequence[Draft]") -> None:
+        """Raise unless files that were finished a while ago are still whole."""
+        if drafts:
+            await self.bounded(self.in_reader(self._confirm, drafts))
+
+    def _confirm(self, drafts: "Sequence[Draft]") -> None:
+        for draft in drafts:
+            self.store.confirm(draft.name, draft.size)
 
     def remove(self, name: str) -> Deferred[None]:
         """Never fails: the clean-up removes later what cannot be removed now."""
@@ -153,7 +163,7 @@ class Draft:
         self.name = name
         self.size = 0
         self.unsent_bytes = 0
-        self.written: Deferred[None] = succeed(None)
+        self.written: Deferred[Mark | None] = succeed(None)
         self._shelf = shelf
         self._pieces: list[bytes] = []
         self._started = False
@@ -165,7 +175,7 @@ class Draft:
 
     def send(self, last: bool = False) -> None:
         pieces, self._pieces, self.unsent_bytes = self._pieces, [], 0
-        # The next write would have to flush and rewrite a block that this one left short.
+        # Whole blocks can go around the page cache, so the rest waits for the next write.
         if not last and 0 < (extra := self.size % BLOCK_BYTES) < len(pieces[-1]):
             self._pieces, self.unsent_bytes = [pieces[-1][-extra:]], extra
             pieces[-1] = pieces[-1][:-extra]

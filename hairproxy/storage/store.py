@@ -16,6 +16,14 @@ class Entry(NamedTuple):
     size: int
 
 
+class Mark(NamedTuple):
+    """How a write left a file, which tells whether anything has happened to it since."""
+
+    inode: int
+    size: int
+    modified_ns: int
+
+
 class Stored(Protocol):
     """An open file. `descriptor` is set if the kernel can send it directly."""
 
@@ -34,8 +42,15 @@ class Stored(Protocol):
 class Store(Protocol):
     def prepare(self) -> None: ...
 
-    def write(self, name: str, pieces: list[bytes], last: bool) -> None:
-        """Append. After the `last` write, and not before, the file is durable and visible."""
+    def write(self, name: str, pieces: list[bytes], last: bool, after: Mark | None = None) -> Mark:
+        """Start a file, or append to it `after` the write that returned that mark.
+
+        After the `last` write, and not before, the file is durable and visible. A write fails
+        if the file is no longer what the earlier ones made it.
+        """
+
+    def confirm(self, name: str, size: int) -> None:
+        """Raise if a file that was finished a while ago has been lost since."""
 
     def open(self, name: str) -> Stored | None: ...
 

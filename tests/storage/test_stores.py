@@ -19,13 +19,14 @@ class StoreContract:
         store = image_store(parse({**config, "images": self.settings()}))
         store.prepare()
         # Sizes on both sides of a block, of the direct-write threshold and of its buffer.
-        sizes = ([1], [200_001, 5], [4096 * 50], [100], [3_000_000, 2_500_001], [131_072])
+        sizes = ([1], [7, 200_001, 5], [4096 * 50], [100], [3_000_000, 2_500_001], [131_072])
         writes = [[os.urandom(size) for size in pieces] for pieces in sizes]
         whole, name = b"".join(map(b"".join, writes)), new_name(b"")
+        mark = None
         for pieces in writes:
-            store.write(name, pieces, last=False)
+            mark = store.write(name, pieces, last=False, after=mark)
             self.assertIsNone(store.open(name))
-        store.write(name, [], last=True)
+        store.write(name, [], last=True, after=mark)
         stored = store.open(name)
         self.addCleanup(stored.close)
         self.assertTrue((stored.size, stored.read(0, stored.size)) == (len(whole), whole))

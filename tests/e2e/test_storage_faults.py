@@ -1,0 +1,68 @@
+"""No URL goes out, and no job is done, unless the file holds every byte."""
+
+import json
+import threading
+
+from tests.storage.standin import StandIn
+from tests.support.case import GatewayCase
+from tests.support.processes import until
+from tests.support.workers import b64, envelope, picture
+
+PAUSE_AT = 6_000_000
+
+
+class HalfWritten:
+    def pause_in(self, body, kind="application/json", **config):
+        """Start a gateway whose worker stops in mid-reply, until `self.resume` is set."""
+        self.resume = threading.Event()
+        self.addCleanup(self.resume.set)
+
+        def answer(call):
+            call.start(headers=[("Content-Length", len(body))], kind=kind)
+            call.send(body[:PAUSE_AT])
+            self.resume.wait(30)
+            call.send(body[PAUSE_AT:])
+
+        self.start_pool(self.worker(answer), **config)
+
+    def test_the_folder_goes_while_an_image_arrives(self):
+        image = picture(9_000_000)
+        self.pause_in(json.dumps(envelope({"x_base64": b64(image)})).encode(), **self.settings())
+        reply = self.post_later()
+        until(lambda: any(path.stat().st_size for path in self.gateway.images.glob(".*.part")))
+        self.gateway.images.rename(self.folder / "lost")
+        self.gateway.images.mkdir(exist_ok=True)
+        self.resume.set()
+        self.assertEqual(reply.result().status_code, 503)
+        self.assertEqual(self.outcome(reply.result()), "storage_failed")
+        # The folder's check may have seen it missing, and is made again each second.
+        url = until(lambda: self.post().json()["data"])["x_url"]
+        self.assertTrue(self.http.get(url).content == image)
+
+
+class InAFolder(HalfWritten, GatewayCase):
+    def settings(self):
+        return {}
+
+    def test_a_whole_image_goes_before_the_end_of_its_reply(self):
+        data = {"x_base64": b64(picture()), "y_base64": b64(picture(2_200_000))}
+        self.pause_in(json.dumps(envelope({**data, "text": "x" * PAUSE_AT})).encode())
+        reply = self.post_later()
+        until(lambda: next(self.gateway.images.glob("*.png"), None)).unlink()
+        self.resume.set()
+        self.assertEqual(reply.result().status_code, 503)
+        until(lambda: not self.gateway.stored())
+
+    def test_the_partial_file_of_a_job_goes_while_its_result_arrives(self):
+        self.pause_in(bytes(9_000_000), "video/mp4", jobs={})
+        reply = self.post_later(headers={"Idempotency-Key": "k"})
+        until(lambda: next((self.folder / "state").glob(".*.result.part"), None)).unlink()
+        self.resume.set()
+        self.assertEqual(reply.result().status_code, 503)
+
+
+class InABucket(HalfWritten, GatewayCase):
+    def settings(self):
+        s3 = StandIn()
+        self.addCleanup(s3.stop)
+        return {"images": {"s3": s3.settings}}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from hairproxy.runtime import warn_once
 from hairproxy.storage.store import PARTIAL_PREFIX, PARTIAL_SUFFIX, Entry, Store
 
 # A client has just been given these, so the size limit spares them.
@@ -45,13 +46,12 @@ def sweep(
                 and ours.fullmatch(entry.name[len(PARTIAL_PREFIX) : -len(PARTIAL_SUFFIX)])
                 and entry.name.startswith(PARTIAL_PREFIX)
             ):
-                store.remove(entry.name)
+                _remove(store, entry.name)
 
     files = total = removed = 0
     bands: Counter[float] = Counter()
     for name, modified, size in listing():
-        if now - modified > keep_seconds:
-            store.remove(name)
+        if now - modified > keep_seconds and _remove(store, name):
             removed += 1
         else:
             files += 1
@@ -80,6 +80,17 @@ def sweep(
     for name, _, size in oldest_first():
         if total <= max_bytes:
             break
-        store.remove(name)
-        files, total, removed = files - 1, total - size, removed + 1
+        if _remove(store, name):
+            files, total, removed = files - 1, total - size, removed + 1
     return Usage(files, total, removed)
+
+
+def _remove(store: Store, name: str) -> bool:
+    """One file that is stuck must not keep all those that are listed after it."""
+    try:
+        store.remove(name)
+    except OSError as error:
+        # The whole error of a folder would show the file's name, which is its key.
+        warn_once(f"clean {store}", f"cannot clean up {store}: {error.strerror or error}")
+        return False
+    return True

@@ -63,6 +63,16 @@ class InAFolder(HalfWritten, GatewayCase):
 
 class InABucket(HalfWritten, GatewayCase):
     def settings(self):
-        s3 = StandIn()
-        self.addCleanup(s3.stop)
-        return {"images": {"s3": s3.settings}}
+        self.s3 = StandIn()
+        self.addCleanup(self.s3.stop)
+        return {"images": {"s3": self.s3.settings}}
+
+    def test_offload_comes_back_although_nothing_can_be_deleted(self):
+        worker = self.worker(lambda call: call.reply(envelope({"x_base64": b64(picture())})))
+        self.start_pool(worker, **self.settings())
+        self.s3.refusals = dict.fromkeys(("PUT", "POST", "DELETE"), (403, "AccessDenied"))
+        self.assertEqual(self.post().status_code, 503)
+        until(lambda: self.http.get("/readyz").json()["image_store"] == "down")
+        del self.s3.refusals["PUT"]
+        until(lambda: self.post().status_code == 200)
+        self.assertIn("PUT got 403 AccessDenied", self.gateway.log)

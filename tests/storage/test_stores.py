@@ -66,6 +66,14 @@ class CleanUp(FolderCase):
             self.assertEqual(self.sweep(max_bytes)[:2], (kept, kept * 10))
             self.assertEqual(set(os.listdir(self.folder)), set(names[-kept:]))
 
+    def test_a_file_that_cannot_be_removed_does_not_save_the_others(self):
+        self.make(*[10_000] * 3)
+        store = Folder(self.folder, fsync=False)
+        stuck, remove = next(store.entries()).name, store.remove
+        store.remove = lambda name: os.rmdir(self.folder) if name == stuck else remove(name)
+        self.assertEqual(sweep(store, OURS, 1e6, 9000), (1, 10, 2))
+        self.assertEqual(os.listdir(self.folder), [stuck])
+
     def test_several_cleaners_at_once(self):
         self.make(*[10_000] * 2000)
         kept = self.make(*[100] * 10)

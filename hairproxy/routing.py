@@ -1,6 +1,7 @@
 """Finds a request's route, and refuses a path that an upstream could read as another route's."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 from urllib.parse import quote, unquote_to_bytes
@@ -36,11 +37,16 @@ class Guard(NamedTuple):
     own_rate_limit: str | None
     capped_upstream: str | None
 
+    def asks_as_much(self, other: "Guard") -> bool:
+        """Whether everyone whom this guard admits has the token and role that the other needs."""
+        return (self.token or not other.token) and (
+            other.roles is None or (self.roles is not None and self.roles <= other.roles)
+        )
+
     def covers(self, other: "Guard") -> bool:
         """Whether passing this guard is at least as hard as passing the other."""
         return (
-            (self.token or not other.token)
-            and (other.roles is None or (self.roles is not None and self.roles <= other.roles))
+            self.asks_as_much(other)
             and other.own_rate_limit in (None, self.own_rate_limit)
             and other.capped_upstream in (None, self.capped_upstream)
         )
@@ -64,7 +70,7 @@ def route_name(route: Route) -> str:
     return as_list(route.path or route.prefix)[0]
 
 
-def _fold(path: bytes) -> bytes:
+def fold(path: bytes) -> bytes:
     """Ignore letter case, and a slash at the end."""
     if not path.isascii():
         path = path.decode("utf-8", "replace").upper().lower().encode()
@@ -92,8 +98,10 @@ class _Index(Generic[T]):
 class RouteTable(Generic[T]):
     def __init__(self, config: Config, handler_for: Callable[[Route, bytes], T]) -> None:
         """`handler_for` is given a route, and the prefix that it strips."""
+        self.entries: list[tuple[bytes, bool, Match[T]]] = []
         self._routes: _Index[Match[T]] = _Index()
         self._folded: _Index[Match[T]] = _Index()
+        self._unstripped: dict[str, _Index[Match[T]]] = defaultdict(_Index)
         self._guarded = False
         public = []
         for route in config.routes:
@@ -120,8 +128,12 @@ class RouteTable(Generic[T]):
                 self._add(path, True, match._replace(guard=opened))
 
     def _add(self, path: bytes, exact: bool, match: Match[T]) -> None:
+        self.entries.append((path, exact, match))
         self._routes.add(path, exact, match)
-        self._folded.add(_fold(path), exact, match)
+        self._folded.add(fold(path), exact, match)
+        # A table in which a stripped prefix gets past the guard of / is refused when it is loaded.
+        if not match.stripped and match.name != "/":
+            self._unstripped[match.route.upstream].add(fold(path), exact, match)
 
     def find(self, path: bytes) -> Match[T] | None:
         found = self._routes.find(path)
@@ -144,18 +156,17 @@ class RouteTable(Generic[T]):
         """The routes whose resources an upstream might serve for this path."""
         rivals = []
         for reading in others:
-            rivals += self._folded.find(_fold(reading))
+            rivals += self._folded.find(fold(reading))
             if reading is not path:
                 rivals += self._routes.find(reading)
-        # With its prefix gone, it may be what another route sends to the same upstream.
-        for reading in readings(path[len(match.stripped) :]) if match.stripped else ():
-            rivals += (
-                other
-                for other in self._folded.find(_fold(reading))
-                if other.route.upstream == match.route.upstream
-                and not other.stripped
-                and other.name != "/"
-            )
+        if match.stripped:
+            # With its prefix gone, it may be what another route sends to the same upstream.
+            index, prefix = self._unstripped[match.route.upstream], fold(match.stripped)
+            for reading in map(fold, readings(path[len(match.stripped) :])):
+                rivals += index.find(reading)
+                # A server that is told its prefix, as by FastAPI's root_path, strips it too.
+                if reading.startswith(prefix + b"/"):
+                    rivals += index.find(reading[len(prefix) :])
         return rivals
 
 

@@ -18,9 +18,10 @@ ROUTES = [
     {"path": "/secret"},
     {"prefix": "/stripped", "strip_prefix": True, "public": True},
     {"prefix": "/课程"},
+    {"prefix": "/user/elsewhere", "upstream": "other"},
     {"path": "/costly", "public": True, "rate_limit": {"per_second": 1}},
 ]
-UPSTREAMS = {"default": "http://127.0.0.1:1"}
+UPSTREAMS = {"default": "http://127.0.0.1:1", "other": "http://127.0.0.1:2"}
 TABLE = RouteTable(
     parse({"upstreams": UPSTREAMS, "routes": ROUTES, "jwt": {"public_key_file": "unread"}}),
     lambda route, stripped: None,
@@ -93,6 +94,13 @@ class Routing(SynchronousTestCase):
     def test_a_stripped_prefix_is_no_way_round(self):
         paths = (b"/stripped/x", b"/stripped/user/admin", b"/stripped//Secret")
         self.assertEqual([decide(path) for path in paths], ["open", 400, 400])
+
+    def test_a_route_to_another_upstream_hides_no_guard(self):
+        self.assertEqual(decide(b"/stripped/user/elsewhere"), 400)
+
+    def test_a_server_may_strip_the_prefix_once_more(self):
+        paths = (b"/stripped/stripped/x", b"/stripped/stripped/secret", b"/stripped/strippedsecret")
+        self.assertEqual([decide(path) for path in paths], ["open", 400, "open"])
 
     def test_the_work_on_an_odd_path_is_bounded(self):
         self.assertEqual(decide(b"/%" + b"25" * 3000), 400)

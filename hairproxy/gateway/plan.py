@@ -11,6 +11,7 @@ from hairproxy.auth.keys import Key, key_set_trust, read_key_file
 from hairproxy.config.load import load
 from hairproxy.config.schema import Config, Tls, as_list
 from hairproxy.config.values import ConfigError
+from hairproxy.gateway.bypasses import bypasses
 from hairproxy.net.endpoints import Endpoint, parse_endpoint
 from hairproxy.net.tls import ClientTls
 
@@ -41,6 +42,8 @@ class Plan:
 def prepare(path: Path) -> Plan:
     """Blocks on files."""
     config = load(path)
+    if faults := bypasses(config):
+        raise ConfigError("\n".join(faults))
     trusts: dict[Tls, ClientTls] = {}
     for name, upstream in config.upstreams.items():
         secure = any(worker.scheme == "https" for worker in upstream.workers)

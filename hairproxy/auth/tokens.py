@@ -4,11 +4,13 @@ import math
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import jwt
 
+from hairproxy.auth import claims as read
 from hairproxy.auth.keys import Key, KeyRing
 from hairproxy.config.schema import MIB, Jwt, as_list
 from hairproxy.errors import Cause, GatewayError
@@ -24,8 +26,7 @@ _REASONS = {
     jwt.ExpiredSignatureError: "the token has expired",
     jwt.ImmatureSignatureError: "the token is not valid yet",
     jwt.InvalidIssuerError: "the token is from another issuer",
-    jwt.InvalidAudienceError: "the token is for another audience",
-    jwt.MissingRequiredClaimError: "the token names no issuer or no audience",
+    jwt.MissingRequiredClaimError: "the token names no issuer",
 }
 
 
@@ -49,7 +50,8 @@ def bearer_token(authorization: bytes | None) -> bytes:
 
 
 class Verifier:
-    def __init__(self, settings: Jwt, ring: KeyRing) -> None:
+    def __init__(self, settings: Jwt, ring: KeyRing, route_roles: Collection[str]) -> None:
+        self._route_roles = route_roles
         self._settings = settings
         self._ring = ring
         self._issuers, self._audiences = (
@@ -61,7 +63,8 @@ class Verifier:
             self._issuers = [one.rstrip("/") + end for one in self._issuers for end in ("", "/")]
         self._decode = jwt.PyJWT(
             {
-                "verify_aud": self._audiences is not None,
+                # `_check_audience` does, in whichever claim holds it.
+                "verify_aud": False,
                 # Issuers write numbers here, and their clocks run ahead.
                 "verify_sub": False,
                 "verify_jti": False,
@@ -93,6 +96,7 @@ class Verifier:
             raise _unauthorized(Cause.INVALID_TOKEN, "the token's algorithm is not accepted")
         keys = await self._ring.candidates(header.get("kid"))
         claims = self._claims(token, [key for key in keys if key.algorithm in (None, algorithm)])
+        self._check_audience(claims)
         identity = self._identity(claims)
         assert authorization is not None
         self._remember(authorization, identity)
@@ -106,7 +110,6 @@ class Verifier:
                     key.public,
                     self._settings.algorithms,
                     issuer=self._issuers,
-                    audience=self._audiences,
                     leeway=self._settings.leeway_seconds,
                 )
             except (jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
@@ -116,6 +119,16 @@ class Verifier:
                 raise _unauthorized(Cause.INVALID_TOKEN, reason) from None
         raise _unauthorized(Cause.INVALID_TOKEN, "the token is not signed by a known key")
 
+    def _check_audience(self, claims: dict[str, Any]) -> None:
+        if self._audiences is None:
+            return
+        name = self._settings.audience_claim
+        given = read.claim(claims, name)
+        if given is None:
+            raise _unauthorized(Cause.INVALID_TOKEN, f"the token names no audience in {name}")
+        if not any(read.text(one) in self._audiences for one in read.items(given)):
+            raise _unauthorized(Cause.INVALID_TOKEN, "the token is for another audience")
+
     def _identity(self, claims: dict[str, Any]) -> Identity:
         expires = claims.get("exp")
         if isinstance(expires, bool) or not isinstance(expires, (int, float)):
@@ -124,19 +137,16 @@ class Verifier:
             raise _unusable("exp")
         if expires <= time.time() - self._settings.leeway_seconds:
             raise _unauthorized(Cause.INVALID_TOKEN, _REASONS[jwt.ExpiredSignatureError])
-        user = _text(claims.get("sub"), "sub")
-        if not user:
-            raise _unusable("sub")
-        roles = _texts(_nested(claims, self._settings.roles_claim), "roles")
+        user = read.user(claims, self._settings)
+        if user is None:
+            raise _unusable(" or ".join(as_list(self._settings.user_claim)))
+        roles = read.roles(claims, self._settings, self._route_roles)
         headers = [
             (b"x-user-id", _encoded(user, _VISIBLE)),
             (b"x-user-roles", _joined(roles)),
         ]
-        scope = claims.get("data_scope")
-        if isinstance(scope, list):
-            headers.append((b"x-data-scope", _joined(_texts(scope, "data_scope"))))
-        elif scope is not None:
-            headers.append((b"x-data-scope", _encoded(_text(scope, "data_scope"), _VISIBLE)))
+        if (scope := claims.get("data_scope")) is not None:
+            headers.append((b"x-data-scope", _data_scope(scope)))
         return Identity(user, frozenset(roles), headers, expires)
 
     def _remember(self, authorization: bytes, identity: Identity) -> None:
@@ -155,28 +165,14 @@ def _unusable(claim: str) -> GatewayError:
     return _unauthorized(Cause.INVALID_CLAIMS, f"the token's {claim} is missing or unusable")
 
 
-def _nested(claims: dict[str, Any], name: str) -> Any:
-    """A claim by its name, which may be a URL, or else by a dotted path."""
-    if name in claims:
-        return claims[name]
-    value: Any = claims
-    for step in name.split("."):
-        value = value.get(step) if isinstance(value, dict) else None
-    return value
-
-
-def _text(value: object, claim: str) -> str:
-    if isinstance(value, bool) or not isinstance(value, (str, int)):
-        raise _unusable(claim)
-    try:
-        return str(value).encode().decode()
-    except ValueError:  # Half a surrogate pair, or an endless number.
-        raise _unusable(claim) from None
-
-
-def _texts(value: object, claim: str) -> list[str]:
-    items = [] if value is None else value if isinstance(value, list) else [value]
-    return [text for item in items if (text := _text(item, claim))]
+def _data_scope(scope: object) -> bytes:
+    """It narrows what a user may see, so leaving out an odd one could widen that."""
+    texts = [text for item in read.items(scope) if (text := read.text(item)) is not None]
+    if len(texts) < len(read.items(scope)):
+        raise _unusable("data_scope")
+    if isinstance(scope, list):
+        return _joined([text for text in texts if text])
+    return _encoded(texts[0], _VISIBLE)
 
 
 def _encoded(text: str, safe: str) -> bytes:

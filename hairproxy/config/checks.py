@@ -40,6 +40,8 @@ def warnings(config: Config) -> Iterator[str]:
     for name, upstream in config.upstreams.items():
         if upstream.shared_password and PLACEHOLDER_PASSWORD in upstream.shared_password.values:
             yield f"upstream {name} still has the placeholder shared_password; replace it"
+    if config.jwt and config.jwt.audience_claim != "aud" and not config.jwt.audience:
+        yield "jwt.audience_claim is not checked, because jwt.audience is not set"
 
 
 def _upstream_faults(config: Config, shorthand: bool) -> Iterator[str]:

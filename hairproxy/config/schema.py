@@ -147,7 +147,10 @@ class Jwt(Section, frozen=True):
     algorithms: Annotated[list[Algorithm], Meta(min_length=1)] = field(
         default_factory=lambda: ["RS256"]
     )
-    roles_claim: Text = "roles"
+    audience_claim: Text = "aud"
+    user_claim: Text | Texts = "sub"
+    roles_claim: Text | Texts = "roles"
+    roles_separator: str | None = None
     cache_seconds: Seconds = 300
     leeway_seconds: Annotated[float, Meta(ge=0, le=86400)] = 30
 

@@ -8,7 +8,7 @@ from twisted.internet.defer import DeferredLock
 from hairproxy.auth.keys import KeyRing, fetch_key_set
 from hairproxy.auth.tokens import Verifier
 from hairproxy.config import checks
-from hairproxy.config.schema import Config
+from hairproxy.config.schema import Config, as_list
 from hairproxy.config.values import ConfigError
 from hairproxy.gateway import backends
 from hairproxy.gateway.plan import Plan, needing_restart, prepare
@@ -144,7 +144,8 @@ class Gateway:
         self.links = Links(config)
         self.cors = CorsPolicy(config.cors) if config.cors else None
         self.keys.configure(config.jwt, plan.key_set_trust, plan.keys if config.jwt else [])
-        self.verifier = Verifier(config.jwt, self.keys) if config.jwt else None
+        roles = {role for route in config.routes for role in as_list(route.roles)}
+        self.verifier = Verifier(config.jwt, self.keys, roles) if config.jwt else None
         if self.desk is not None:
             self.desk.links = self.links
             self.desk.runner.configure(config)

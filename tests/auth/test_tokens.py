@@ -23,14 +23,16 @@ def segment(value):
     return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
 
 
-class Tokens(SynchronousTestCase):
-    def trusting(self, *keys, **settings):
+class TokenCase(SynchronousTestCase):
+    def trusting(self, *keys, route_roles=(), **settings):
         settings = Jwt(jwks_url=Url.parse("http://127.0.0.1:1"), **settings)
         ring = KeyRing(Clock())
         ring.configure(
-            settings, None, parse_key_set(json.dumps({"keys": keys or [jwk()]}).encode())
+            settings,
+            None,
+            parse_key_set(json.dumps({"keys": keys or [jwk()]}).encode()),
         )
-        self.verifier = tokens.Verifier(settings, ring)
+        self.verifier = tokens.Verifier(settings, ring, route_roles)
 
     def identity(self, text):
         return self.successResultOf(self.verifier.verify(f"Bearer {text}".encode()))
@@ -41,6 +43,8 @@ class Tokens(SynchronousTestCase):
         )
         return failure.value.cause.code
 
+
+class Tokens(TokenCase):
     def test_forgeries(self):
         self.trusting(issuer="i", audience="a")
         claims = {**CLAIMS, "iss": "i", "aud": "a"}
@@ -74,9 +78,8 @@ class Tokens(SynchronousTestCase):
             {"exp": None},
             {"exp": "soon"},
             {"exp": float("inf")},
-            {"roles": {"a": 1}},
-            {"roles": [["a"]]},
             {"data_scope": {"a": 1}},
+            {"data_scope": ["a", None]},
         ):
             self.assertEqual(self.refusal(token(**claims)), "GW_INVALID_CLAIMS", claims)
 

@@ -105,6 +105,10 @@ class Loading(FolderCase):
             )
         self.assertEqual(re.findall(r"hairproxy\[(\w+)\]", fault), ["redis", "s3"])
 
+    def test_an_audience_claim_without_an_audience_is_warned_of(self):
+        config = parse({**POOL, "jwt": {"jwks_url": W, "audience_claim": "client_id"}})
+        self.assertIn("audience_claim is not checked", next(checks.warnings(config)))
+
     def test_whole_numbers_may_be_written_with_a_point(self):
         config = load(self.save(b'{"workers": ["%b"], "max_body_bytes": 1.5e7}' % W.encode()))
         self.assertEqual(repr(config.max_body_bytes), "15000000")

@@ -21,7 +21,7 @@ from hairproxy.jobs.desk import Desk
 from hairproxy.jobs.runner import Lane
 from hairproxy.observe.recorder import Recorder
 from hairproxy.routing import route_name
-from hairproxy.stages.auth import authenticate
+from hairproxy.stages.auth import authenticate, token_from_query
 from hairproxy.stages.body import receive_body
 from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
@@ -68,6 +68,8 @@ class Pipeline:
         handler = self._limited(route, "user", handler)
         if self.verifier is not None and route.public is not True:
             handler = authenticate(self.verifier, as_list(route.roles), handler)
+        if route.token_in_query:
+            handler = token_from_query(handler)
         handler = self._limited(route, "address", handler)
         return Chain(handler, lane, not pool.capped if route.websocket is None else route.websocket)
 

@@ -19,7 +19,7 @@ from hairproxy.exchange import Header
 CACHE_BYTES = 16 * MIB
 ENTRY_OVERHEAD_BYTES = 1000
 
-_BEARER = re.compile(rb"bearer[ \t]+(.+)", re.IGNORECASE)
+BEARER = re.compile(rb"bearer[ \t]+(.+)", re.IGNORECASE)
 _VISIBLE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
 _VISIBLE_IN_LIST = _VISIBLE.replace(",", "")
 _REASONS = {
@@ -43,7 +43,7 @@ def _unauthorized(cause: Cause, message: str) -> GatewayError:
 
 
 def bearer_token(authorization: bytes | None) -> bytes:
-    found = _BEARER.fullmatch(authorization or b"")
+    found = BEARER.fullmatch(authorization or b"")
     if found is None:
         raise _unauthorized(Cause.NO_TOKEN, "the request has no bearer token")
     return found[1]

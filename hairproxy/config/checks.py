@@ -81,6 +81,8 @@ def _route_faults(route: Route, config: Config) -> Iterator[str]:
         yield "strip_prefix: needs `prefix`"
     if route.roles and config.jwt is None:
         yield "roles: needs `jwt`"
+    if route.token_in_query and config.jwt is None:
+        yield "token_in_query: needs `jwt`"
     if route.roles and route.public is True:
         yield "roles: a public route cannot ask for a role"
     if not isinstance(route.rate_limit, bool) and route.rate_limit.by == "user" and not config.jwt:

@@ -109,6 +109,7 @@ class Route(Section, frozen=True):
     upstream: Text = "default"
     public: bool | list[Text] = False
     roles: Texts | None = None
+    token_in_query: bool = False
     strip_prefix: bool = False
     offload: Preset | Annotated[list[Rule], Meta(min_length=1)] | None = None
     errors: Literal["action_state", "numeric"] = "action_state"

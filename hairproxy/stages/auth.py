@@ -1,8 +1,9 @@
 """Asks for a valid token, and for one of the route's roles."""
 
 from collections.abc import Awaitable, Collection
+from urllib.parse import unquote_to_bytes
 
-from hairproxy.auth.tokens import Identity, Verifier
+from hairproxy.auth.tokens import BEARER, Identity, Verifier
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Handler, Reply
 
@@ -23,5 +24,27 @@ def authenticate(verifier: Verifier, roles: Collection[str], following: Handler)
         authorization = exchange.fields.get(b"authorization")
         identity = verifier.remembered(authorization)
         return verify(exchange, authorization) if identity is None else admit(exchange, identity)
+
+    return stage
+
+
+def token_from_query(following: Handler) -> Handler:
+    """Moves `access_token` to `fields`, which unlike the target and headers go no further."""
+
+    def stage(exchange: Exchange) -> Awaitable[Reply]:
+        kept, given = [], []
+        for pair in exchange.query.split(b"&"):
+            name, _, value = pair.partition(b"=")
+            if unquote_to_bytes(name) == b"access_token":
+                given.append(unquote_to_bytes(value))
+            else:
+                kept.append(pair)
+        if given:
+            exchange.query = b"&".join(kept)
+            exchange.target = exchange.path + b"?" + exchange.query if kept else exchange.path
+            in_header = BEARER.fullmatch(exchange.fields.get(b"authorization", b""))
+            if not in_header and not exchange.public:
+                exchange.fields[b"authorization"] = b"Bearer " + next(filter(None, given), b"")
+        return following(exchange)
 
     return stage

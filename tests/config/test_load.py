@@ -65,6 +65,7 @@ FAULTS = [
     (route(path="/a/*"), "routes[0].path: '/a/*' must start with /"),
     (route(path=["/a", "/a"]), "already has /a"),
     (route(roles=["admin"]), "routes[0].roles: needs `jwt`"),
+    (route(token_in_query=True), "routes[0].token_in_query: needs `jwt`"),
     (route(public=["/b"]), "needs `prefix`"),
     (route(offload="dalle"), "routes[0].offload:"),
     (route(offload=[{"path": "a..b"}]), "routes[0].offload[0].path: expected keys"),

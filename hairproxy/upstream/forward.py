@@ -137,7 +137,7 @@ class Forwarder:
         if b"location" in call.fields or b"content-location" in call.fields:
             origin = self._public_origin or exchange.scheme + b"://" + exchange.host
             workers = [attempt.worker, *self._pool.workers]
-            headers = header_rules.relocate(headers, workers, origin, self._stripped)
+            headers = header_rules.relocate(headers, workers, origin, self._stripped, exchange)
         if attempt.content is not None:
             reply = await attempt.content.reply(exchange, call.status, headers)
         else:

@@ -89,29 +89,50 @@ def for_client(headers: list[Header], fields: dict[bytes, bytes], status: int) -
 
 
 def relocate(
-    headers: list[Header], workers: Iterable[Worker], public_origin: bytes, stripped: bytes
+    headers: list[Header],
+    workers: Iterable[Worker],
+    public_origin: bytes,
+    stripped: bytes,
+    exchange: Exchange,
 ) -> list[Header]:
     """Point a Location that names one of the workers at the gateway."""
+    sent = exchange.path[len(stripped) :]
 
-    def public(location: bytes) -> bytes:
+    def names(worker: Worker, absolute: re.Match[bytes]) -> bool:
+        port = DEFAULT_PORTS[(absolute[1] or worker.origin.url.scheme.encode()).decode().lower()]
+        if absolute[2].lower().removesuffix(b":%d" % port) == worker.origin.authority:
+            return True
+        # Under `preserve_host`, only a redirect that adds or drops a slash is surely its own.
+        path = absolute[3].partition(b"?")[0].rstrip(b"/")
+        same_path = bool(path) and path == (worker.base_path + sent).rstrip(b"/")
+        return bool(stripped) and absolute[2] == exchange.host and same_path
+
+    def has_prefix(rest: bytes, followed: bool) -> bool:
+        """Whether the worker has put the prefix back itself, as one that is told of it does."""
+        loops = followed and rest == exchange.target
+        return not loops and _repeats(stripped, rest) > _repeats(stripped, sent)
+
+    def public(location: bytes, followed: bool) -> bytes:
         absolute = _ABSOLUTE.fullmatch(location.strip())
+        origin, rest = (public_origin, absolute[3]) if absolute else (b"", location)
         for worker in workers:
-            url = worker.origin.url
-            if absolute is None:
-                origin, rest = b"", location
-                if not rest.startswith(b"/"):
-                    break
-            else:
-                origin, rest = public_origin, absolute[3]
-                port = DEFAULT_PORTS[(absolute[1] or url.scheme.encode()).decode().lower()]
-                if absolute[2].lower().removesuffix(b":%d" % port) != worker.origin.authority:
-                    continue
-            if worker.base_path and (rest + b"/").startswith(worker.base_path + b"/"):
-                rest = rest[len(worker.base_path) :] or b"/"
+            if not (names(worker, absolute) if absolute else rest.startswith(b"/")):
+                continue
+            if _repeats(worker.base_path, rest):
+                rest = b"/" + rest[len(worker.base_path) :].removeprefix(b"/")
+            elif has_prefix(rest, followed):
+                return origin + rest
             return origin + stripped + rest
         return location
 
+    followed = {b"location": exchange.method in (b"GET", b"HEAD"), b"content-location": False}
     return [
-        (name, public(value) if name.lower() in (b"location", b"content-location") else value)
+        (name, public(value, followed[name.lower()]) if name.lower() in followed else value)
         for name, value in headers
     ]
+
+
+def _repeats(prefix: bytes, target: bytes) -> int:
+    """How many times over the target starts with the prefix, in whole segments."""
+    found = re.match(rb"(?:%b(?![^/?#]))*" % re.escape(prefix), target)
+    return found.end() // len(prefix) if found and prefix else 0

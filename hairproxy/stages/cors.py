@@ -6,6 +6,9 @@ from hairproxy.exchange import Exchange, Reply, tokens
 
 PREFLIGHT_SECONDS = b"600"
 EXPOSED = b"X-Request-Id, Retry-After, Location, Preference-Applied, Idempotent-Replayed, ETag"
+_EXPOSE = b"Access-Control-Expose-Headers"
+# These need no further mention: scripts can read them anyway, or like a cookie never.
+_UNLISTED = frozenset(tokens(EXPOSED + b", Content-Type, Cache-Control, Set-Cookie"))
 
 
 def _as_browsers_write_it(origin: str) -> bytes:
@@ -47,16 +50,26 @@ class CorsPolicy:
             lower = name.lower()
             if lower == b"vary":
                 vary.append(value)
+                exposed.append(name)
             elif lower == b"access-control-expose-headers":
                 exposed.append(value)
-            elif not lower.startswith(b"access-control-") or exchange.outcome == "preflight":
+            elif not lower.startswith(b"access-control-"):
+                headers.append((name, value))
+                # Each is named, because a browser takes * literally when it sends credentials.
+                if lower not in _UNLISTED:
+                    exposed.append(name)
+            elif exchange.outcome == "preflight":
                 headers.append((name, value))
         if not any(b"origin" in tokens(value) for value in vary):
             vary.append(b"Origin")
         headers.append((b"Vary", b", ".join(vary)))
         if origin := self._allowed(exchange):
             headers.append((b"Access-Control-Allow-Origin", origin))
-            headers.append((b"Access-Control-Expose-Headers", b", ".join(exposed)))
             if self._credentials:
                 headers.append((b"Access-Control-Allow-Credentials", b"true"))
+            # A 304's list replaces that of the cached reply, which may have more headers.
+            if reply.status != 304:
+                headers.append((_EXPOSE, b", ".join(dict.fromkeys(exposed))))
+            elif not self._credentials:
+                headers.append((_EXPOSE, b", ".join([*exposed, b"*"])))
         reply.headers = headers

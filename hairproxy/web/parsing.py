@@ -14,12 +14,20 @@ MAX_HEAD_BYTES = 64 * 1024
 _TOKEN = rb"[\w!#$%&'*+.^`|~-]"
 REQUEST_LINE = re.compile(rb"(%b{1,64}) ([^\x00-\x20\x7f]+) HTTP/1\.([01])\r\n" % _TOKEN)
 _COULD_BE_REQUEST = re.compile(rb"%b{0,64}(?: |\Z)" % _TOKEN)
+_ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)/?(.*)", re.IGNORECASE)
 _ANY_REQUEST_LINE = b"POST / HTTP/1.1\r\n"
 _CHUNKED_HEAD = _ANY_REQUEST_LINE + b"Transfer-Encoding: chunked\r\n\r\n"
 
 
 def bad_request(message: str) -> GatewayError:
     return GatewayError(Cause.BAD_REQUEST, message)
+
+
+def to_origin_form(exchange: Exchange) -> None:
+    """Make a target that is a whole URL its path. The authority is only ever used as Host is."""
+    if url := _ABSOLUTE_FORM.fullmatch(exchange.target):
+        exchange.fields[b"host"], exchange.target = url[1], b"/" + url[2]
+        exchange.path, _, exchange.query = exchange.target.partition(b"?")
 
 
 def head_end(buffer: bytes, searched: int) -> int:

@@ -17,7 +17,7 @@ from hairproxy.gateway.core import Gateway
 from hairproxy.runtime import warn_once
 from hairproxy.web.channel import Channel
 from hairproxy.web.clients import UNIX_PEER, Clients
-from hairproxy.web.parsing import bad_request
+from hairproxy.web.parsing import bad_request, to_origin_form
 from hairproxy.web.request import Request
 
 # This many connections over the cap are told why they are refused; any more are just closed.
@@ -111,6 +111,10 @@ class Front(Site):
                 channel.wire.abort()
 
     def serve(self, channel: Channel, exchange: Exchange, refusal: GatewayError | None) -> None:
+        is_path = exchange.target.startswith(b"/")
+        if not is_path:
+            to_origin_form(exchange)
+            is_path = exchange.target.startswith(b"/")
         request = Request(channel, exchange)
         peer = getattr(channel.getPeer(), "host", UNIX_PEER)
         self.clients.identify(exchange, peer, channel.wire.secure)
@@ -119,8 +123,8 @@ class Front(Site):
                 raise refusal
             if not channel.admitted:
                 raise GatewayError(Cause.OVERLOADED, "the gateway has too many connections")
-            if not exchange.target.startswith(b"/") or b"#" in exchange.target:
-                raise bad_request("the target must be a path, with no fragment")
+            if not is_path or b"#" in exchange.target:
+                raise bad_request("the target must be a path or an http URL, with no fragment")
             if not exchange.host:
                 if channel.head.http_11 or b"host" in exchange.fields:
                     raise bad_request("the Host header is missing or malformed")

@@ -10,7 +10,7 @@ import httpx
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.case import GROW, GatewayCase
-from tests.support.keys import Authority, bearer, jwk, jwt_settings
+from tests.support.keys import Authority, bearer, jwk, jwt_settings, token
 from tests.support.processes import BIN, ROOT, Gateway, Process, free_port, until
 from tests.support.servers import chromium, program
 from tests.support.workers import Call, Gate, b64, envelope, picture
@@ -186,13 +186,78 @@ class Tokens(GatewayCase):
         )
 
     def test_the_token_command_works_on_gpu_routes(self):
-        token = self.cli("token", "--sub", "dev", "--roles", "a,b").stdout.strip()
+        signed = self.cli("token", "--sub", "dev", "--roles", "a,b").stdout.strip()
         worker = self.worker()
         self.start_pool(worker, jwt={"public_key_file": "keys/public.pem"})
         self.assertEqual((self.post().status_code, self.post().json()["code"]), (401, 1007))
-        self.assertEqual(self.post(headers={"Authorization": f"bearer  {token}"}).status_code, 200)
+        self.assertEqual(self.post(headers={"Authorization": f"bearer  {signed}"}).status_code, 200)
         self.assertEqual(worker.calls[0].headers["x-user-roles"], "a,b")
         self.assertEqual((self.folder / "keys/private.pem").stat().st_mode & 0o777, 0o600)
+
+    def test_a_role_that_a_route_names_is_not_split(self):
+        routes = [{"path": "/both", "roles": ["a,b"]}, {"path": "/one", "roles": ["b"]}]
+        self.start_pool(self.worker(), routes=routes, jwt=jwt_settings(self.folder))
+        statuses = [
+            self.http.get(path, headers=bearer(roles=roles)).status_code
+            for path, roles in (("/both", "a,b"), ("/one", "a,b"), ("/one", "c,b"))
+        ]
+        self.assertEqual(statuses, [200, 403, 200])
+
+    def test_a_token_in_the_query_is_kept_nowhere(self):
+        worker, tokens = self.worker(), [token(jti="first"), token(jti="renewed")]
+        routes = [{"path": "/run", "token_in_query": True}]
+        self.start_pool(worker, routes=routes, jwt=jwt_settings(self.folder), jobs={})
+        for one in tokens:
+            reply = self.post(path=f"/run?access_token={one}&a=1", headers={"Idempotency-Key": "k"})
+        self.assertEqual(reply.headers["idempotent-replayed"], "true")
+        self.assertEqual([call.target for call in worker.calls], ["/run?a=1"])
+        self.gateway.stop()
+        kept = b"".join(path.read_bytes() for path in self.folder.rglob("*") if path.is_file())
+        self.assertIn(b"/run", (self.folder / "state/jobs.sqlite3").read_bytes())
+        for one in tokens:
+            self.assertNotIn(one[-30:], kept.decode("latin-1") + str(worker.calls[0].headers))
+
+
+class AbsoluteTargets(GatewayCase):
+    def setUp(self):
+        super().setUp()
+        self.service = self.worker()
+        self.start_edge(self.service, route={"public": ["/", "/a"]}, jwt=jwt_settings(self.folder))
+
+    def test_it_is_served_as_its_path_with_its_authority_as_host(self):
+        named = self.worker()
+        authority = f"127.0.0.1:{named.port}"
+        for scheme, rest, forwarded in (
+            ("http", "/a?b=%2f//", "/a?b=%2f//"),
+            ("HTTPS", "", "/"),
+            ("http", "?q=/x", "/?q=/x"),
+        ):
+            self.assertEqual(self.raw(f"{scheme}://{authority}{rest}").status_code, 200)
+            call = self.service.calls[-1]
+            seen = (
+                call.target,
+                call.headers["x-forwarded-host"],
+                call.headers["x-forwarded-proto"],
+            )
+            self.assertEqual(seen, (forwarded, authority, "http"))
+        self.assertEqual(named.calls, [])
+
+    def test_it_meets_the_same_checks(self):
+        for target, status in (
+            ("http://127.0.0.1/secret", 401),
+            ("http://127.0.0.1/healthz", 200),
+            ("http://127.0.0.1/a/../secret", 400),
+            ("http://127.0.0.1/a#b", 400),
+            ("http://127.0.0.1#b", 400),
+            ("http://user:s3cret@127.0.0.1/a", 400),
+            ("http:///a", 400),
+            ("ftp://127.0.0.1/a", 400),
+            ("127.0.0.1:1", 400),
+        ):
+            reply = self.raw(target)
+            self.assertEqual(reply.status_code, status, target)
+            self.assertNotIn("s3cret", str(self.gateway.line(reply.headers["x-request-id"])))
+        self.assertEqual(self.service.calls, [])
 
 
 class Limits(GatewayCase):

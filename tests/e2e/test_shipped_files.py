@@ -11,6 +11,10 @@ import httpx
 from PIL import Image
 
 from hairproxy.config.load import WORKER_PATHS
+from hairproxy.config.schema import Limits
+from hairproxy.net import connection
+from hairproxy.observe.metrics import SECONDS
+from hairproxy.web import parsing
 from tests.support.case import GROW, GatewayCase
 from tests.support.keys import Authority
 from tests.support.processes import BIN, ROOT, Process, free_port, until
@@ -18,39 +22,72 @@ from tests.support.servers import program
 from tests.support.workers import b64, envelope, picture
 
 
+class Nginx(GatewayCase):
+    site = (ROOT / "etc/nginx-site.conf").read_text()
+
+    def in_front(self):
+        """Return a client of the site, which is not the default server of its port."""
+        nginx, ca, port = program("nginx"), Authority(self.folder), free_port()
+        key, chain = ca.issue("nginx", "localhost")
+        site = self.site.replace(":8080", f":{self.gateway.port}")
+        site = site.replace("n 443", f"n 127.0.0.1:{port}").replace("e hair.example", "e localhost")
+        site = re.sub(r"\S+privkey.pem", key, re.sub(r"\S+fullchain.pem", chain, site))
+        other = f"listen 127.0.0.1:{port} ssl default_server; ssl_reject_handshake on;"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        temp = "".join(f"{kind}_temp_path {self.folder}/{kind};" for kind in kinds)
+        (self.folder / "nginx.conf").write_text(
+            f"daemon off; master_process off; pid {self.folder}/pid; error_log stderr; events {{}}"
+            f"http {{ access_log off; {temp} server {{ {other} }}\n{site} }}"
+        )
+        command = [nginx, "-e", "stderr", "-c", self.folder / "nginx.conf"]
+        self.run_process(Process(command, self.folder, port))
+        self.ca, self.origin = ca, f"https://localhost:{port}"
+        client = httpx.Client(base_url=self.origin, verify=ca.client_context(), timeout=60)
+        self.addCleanup(client.close)
+        return client
+
+    def curl(self, version, *arguments):
+        """Return the status. Unlike httpx, curl speaks HTTP/2 and takes a large head."""
+        command = [program("curl"), "-s", f"--http{version}", "--cacert", self.ca.file, "-D", "-"]
+        ran = subprocess.run([*command, *arguments, self.origin], capture_output=True, text=True)
+        self.assertTrue(ran.stdout.startswith(f"HTTP/{version}"), ran)
+        return int(ran.stdout.split()[1])
+
+    def test_uploads_images_and_forwarding_headers(self):
+        worker = self.worker(lambda call: call.reply(envelope({"x_base64": b64(picture())})))
+        self.start_pool(worker, metrics=True)
+        client = self.in_front()
+        forged = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Host": "forged", "Forwarded": "x"}
+        url = client.post(GROW, content=bytes(64 << 20), headers=forged).json()["data"]["x_url"]
+        self.assertTrue(url.startswith(self.origin) and client.get(url).is_success)
+        self.assertEqual(client.get("/metrics").status_code, 404)
+        self.assertEqual(client.post(GROW, content=bytes((64 << 20) + 1)).json()["code"], 1007)
+        self.assertNotRegex(str(worker.calls[0].headers), r"192\.0\.2|forged|Forwarded:")
+
+    def test_a_requests_head_is_the_gateways_to_refuse(self):
+        self.start_edge(self.worker())
+        client = self.in_front()
+        for version in ("1.1", "2"):
+            self.assertEqual(self.curl(version, "-H", f"Authorization: Bearer {'a' * 60_000}"), 200)
+        reply = client.get("/", headers={"Authorization": "a" * parsing.MAX_HEAD_BYTES})
+        self.assertError(reply, 431, "GW_REQUEST_TOO_LARGE")
+
+    def test_any_reply_head_that_the_gateway_takes(self):
+        large = [(f"X-{n}", "a" * (connection.MAX_HEAD_BYTES // 8 - 30)) for n in range(8)]
+        self.start_edge(self.worker(lambda call: call.reply(headers=large)))
+        self.in_front()
+        self.assertEqual(self.curl("1.1"), 200)
+
+    def test_it_outwaits_a_silent_tunnel(self):
+        seconds = int(re.search(r"proxy_read_timeout (\d+)s", self.site)[1])
+        self.assertGreater(seconds, Limits().tunnel_idle_seconds)
+
+
 class Etc(GatewayCase):
     def run_ok(self, *command):
         ran = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         self.assertEqual(ran.returncode, 0, ran.stdout + ran.stderr)
         return ran.stdout + ran.stderr
-
-    def test_nginx_site(self):
-        nginx, ca, port = program("nginx"), Authority(self.folder), free_port()
-        worker = self.worker(lambda call: call.reply(envelope({"x_base64": b64(picture())})))
-        self.start_pool(worker, metrics=True)
-        key, chain = ca.issue("nginx")
-        site = (ROOT / "etc/nginx-site.conf").read_text()
-        site = site.replace(":8080", f":{self.gateway.port}").replace(
-            "n 443", f"n 127.0.0.1:{port}"
-        )
-        site = re.sub(r"\S+privkey.pem", key, re.sub(r"\S+fullchain.pem", chain, site))
-        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        temp = "".join(f"{kind}_temp_path {self.folder}/{kind};" for kind in kinds)
-        main = (
-            f"daemon off; master_process off; pid {self.folder}/pid; error_log stderr; events {{}}"
-        )
-        (self.folder / "nginx.conf").write_text(f"{main} http {{ access_log off; {temp}\n{site} }}")
-        command = [nginx, "-e", "stderr", "-c", self.folder / "nginx.conf"]
-        self.run_ok(*command, "-t")
-        self.run_process(Process(command, self.folder, port))
-        origin = f"https://127.0.0.1:{port}"
-        forged = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Host": "forged", "Forwarded": "x"}
-        with httpx.Client(base_url=origin, verify=ca.client_context(), timeout=60) as client:
-            url = client.post(GROW, content=bytes(64 << 20), headers=forged).json()["data"]["x_url"]
-            self.assertTrue(url.startswith(origin) and client.get(url).is_success)
-            self.assertEqual(client.get("/metrics").status_code, 404)
-            self.assertEqual(client.post(GROW, content=bytes((64 << 20) + 1)).json()["code"], 1007)
-        self.assertNotRegex(str(worker.calls[0].headers), r"192\.0\.2|forged|Forwarded:")
 
     def test_alert_rules_parse_and_name_real_metrics(self):
         rules = ROOT / "etc/alerts.yml"
@@ -60,6 +97,16 @@ class Etc(GatewayCase):
         exposed = self.admin("GET", "/metrics").text
         for name in set(re.findall(r"hairproxy_\w+", rules.read_text())) - {"hairproxy_redis_up"}:
             self.assertRegex(exposed, rf"\b{name}\b")
+
+    def test_every_threshold_on_a_histogram_is_a_bucket_edge(self):
+        rules = (ROOT / "etc/alerts.yml").read_text()
+        expressions = re.findall(r"expr:(.*?)\n +(?:for|labels):", rules, re.DOTALL)
+        on_buckets = [one for one in expressions if "_bucket" in one]
+        self.assertTrue(on_buckets)
+        for expression in on_buckets:
+            edges = re.findall(r'le="([\d.]+)"', expression)
+            edges = edges or re.findall(r"[<>]=? *([\d.]+)", expression)
+            self.assertTrue(edges and set(map(float, edges)) <= set(SECONDS), expression)
 
     def test_systemd_units(self):
         for unit in (ROOT / "etc/systemd").iterdir():

@@ -1,5 +1,6 @@
 """`twistd hairproxy`: its options, and the start and stop of the process."""
 
+import atexit
 import contextlib
 import signal
 import sys
@@ -10,6 +11,7 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.internet.error import ReactorNotRunning
 from twisted.internet.task import deferLater
+from twisted.logger import ILogObserver
 from twisted.python import usage
 
 from hairproxy import process
@@ -21,6 +23,7 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.gateway.core import Gateway
 from hairproxy.gateway.plan import Plan, prepare
 from hairproxy.net.internals import report_failed_start
+from hairproxy.observe.logwriter import LogWriter, outlet_for
 from hairproxy.runtime import Reactor, Timer, log, run_alone, spawn
 from hairproxy.web.listener import Listener
 from hairproxy.web.public import PublicFront
@@ -55,8 +58,8 @@ def makeService(options: Options) -> Service:
     try:
         with contextlib.chdir(options.parent["rundir"] if options.parent else "."):
             plan = prepare(path)
-            if plan.config.jwt and (url := plan.config.jwt.jwks_url):
-                plan.keys = run_alone(lambda own: fetch_key_set(own, url, plan.key_set_trust))
+            if (jwt := plan.config.jwt) and jwt.jwks_url:
+                plan.keys = run_alone(lambda own: fetch_key_set(own, jwt, plan.key_set_trust))
             return GatewayService(reactor, path, plan, options.parent)
     except ConfigError as error:
         _refuse_to_start(error)
@@ -89,8 +92,22 @@ class GatewayService(Service):
                 listener.tls.context = context
         log.info("{text}", text="\n".join(describe_upstreams(plan.config)))
 
+    def setServiceParent(self, parent: Any) -> None:
+        """twistd is about to start its log, with the observer that its application names."""
+        Service.setServiceParent(self, parent)
+        if self._twistd_options and not self._twistd_options["logger"]:
+            try:
+                writer = LogWriter(outlet_for(self._twistd_options))
+            except ConfigError as error:
+                _refuse_to_start(error)
+            self._gateway.recorder.log.writer = writer
+            parent.setComponent(ILogObserver, writer)
+            atexit.register(writer.flush)
+
     def startService(self) -> None:
         self.running = True
+        if writer := self._gateway.recorder.log.writer:
+            writer.start(self._reactor)
         process.tune(self._reactor)
         try:
             self._gateway.start()

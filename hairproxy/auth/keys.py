@@ -3,16 +3,18 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import jwt
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from hairproxy.config.schema import Algorithm, Jwt, Tls
-from hairproxy.config.values import ConfigError, Url
+from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.net.call import CallFailed
 from hairproxy.net.client import fetch
@@ -23,6 +25,7 @@ from hairproxy.runtime import Deadline, Reactor, Shared, warn_once
 FETCH_SECONDS = 5
 FORCED_REFRESH_SECONDS = 10
 _PUBLIC_MEMBERS = ("kty", "n", "e", "crv", "x", "y")
+_CURVES = {"secp256r1": ["ES256"], "secp384r1": ["ES384"], "secp521r1": ["ES512"]}
 
 
 class Key(NamedTuple):
@@ -31,19 +34,44 @@ class Key(NamedTuple):
     public: Any
 
 
-def read_key_file(path: Path) -> list[Key]:
+def _algorithms(key: Key) -> list[str]:
+    """Those whose signatures this key can check."""
+    possible: list[str] = []
+    if isinstance(key.public, rsa.RSAPublicKey):
+        possible = [name for name in get_args(Algorithm) if name.startswith(("RS", "PS"))]
+    elif isinstance(key.public, ec.EllipticCurvePublicKey):
+        possible = _CURVES.get(key.public.curve.name, [])
+    elif isinstance(key.public, (ed25519.Ed25519PublicKey, ed448.Ed448PublicKey)):
+        possible = ["EdDSA"]
+    return [name for name in possible if key.algorithm in (None, name)]
+
+
+def _mismatch(keys: list[Key], algorithms: Collection[str]) -> str | None:
+    """Why no token could pass with these keys, if none could."""
+    served = sorted({name for key in keys for name in _algorithms(key)})
+    if any(name in algorithms for name in served):
+        return None
+    others = f", only for {', '.join(served)}" if served else ""
+    return f"holds no key for jwt.algorithms ({', '.join(algorithms)}){others}"
+
+
+def read_key_file(path: Path, algorithms: Collection[str]) -> list[Key]:
     try:
         pem = path.read_bytes()
         if b"BEGIN CERTIFICATE" in pem:
-            return [Key(None, None, x509.load_pem_x509_certificate(pem).public_key())]
-        return [Key(None, None, load_pem_public_key(pem))]
+            keys = [Key(None, None, x509.load_pem_x509_certificate(pem).public_key())]
+        else:
+            keys = [Key(None, None, load_pem_public_key(pem))]
     except OSError as error:
         raise ConfigError(f"jwt.public_key_file: cannot read {path}: {error.strerror}") from None
     except ValueError:
         raise ConfigError(f"jwt.public_key_file: {path} holds no PEM public key") from None
+    if mismatch := _mismatch(keys, algorithms):
+        raise ConfigError(f"jwt.public_key_file: {path} {mismatch}")
+    return keys
 
 
-def parse_key_set(body: bytes) -> list[Key]:
+def parse_key_set(body: bytes, algorithms: Collection[str]) -> list[Key]:
     try:
         entries = json.loads(body)["keys"]
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -51,6 +79,8 @@ def parse_key_set(body: bytes) -> list[Key]:
     keys = list(_signing_keys(entries)) if isinstance(entries, list) else []
     if not keys:
         raise ValueError("it holds no public key for signatures")
+    if mismatch := _mismatch(keys, algorithms):
+        raise ValueError(f"it {mismatch}")
     return keys
 
 
@@ -76,7 +106,15 @@ def key_set_trust(settings: Jwt) -> ClientTls | None:
     return ClientTls(Tls(ca_file=settings.ca_file)) if secure else None
 
 
-async def fetch_key_set(reactor: Reactor, url: Url, trust: ClientTls | None) -> list[Key]:
+def needs_fetch(new: Jwt, old: Jwt | None) -> bool:
+    """Whether a reload must try the key set before it can be known to work."""
+    source = attrgetter("jwks_url", "ca_file", "algorithms")
+    return new.jwks_url is not None and (old is None or source(new) != source(old))
+
+
+async def fetch_key_set(reactor: Reactor, settings: Jwt, trust: ClientTls | None) -> list[Key]:
+    url = settings.jwks_url
+    assert url is not None
     try:
         accept = [(b"Accept", b"application/json, application/jwk-set+json")]
         origin = Origin(reactor, url, trust)
@@ -87,7 +125,7 @@ async def fetch_key_set(reactor: Reactor, url: Url, trust: ClientTls | None) -> 
         if status != 200:
             hint = "; redirects are not followed" if 300 <= status < 400 else ""
             raise ValueError(f"it answers {status}{hint}")
-        return parse_key_set(body)
+        return parse_key_set(body, settings.algorithms)
     except (CallFailed, ValueError) as error:
         raise ConfigError(f"jwt.jwks_url: cannot use the key set at {url}: {error}") from None
 
@@ -150,7 +188,7 @@ class KeyRing:
         if settings is None or settings.jwks_url is None:
             return
         try:
-            keys = await fetch_key_set(self._reactor, settings.jwks_url, self._trust)
+            keys = await fetch_key_set(self._reactor, settings, self._trust)
         except ConfigError as error:
             self.refreshes["failed"] += 1
             warn_once("key set", str(error))

@@ -55,9 +55,9 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
         return not problem, f"worker {number} {problem or 'answers'} ({url}, upstream {name})"
 
     async def try_key_set() -> Verdict:
-        assert config.jwt is not None and config.jwt.jwks_url is not None
+        assert config.jwt is not None
         try:
-            keys = await fetch_key_set(reactor, config.jwt.jwks_url, plan.key_set_trust)
+            keys = await fetch_key_set(reactor, config.jwt, plan.key_set_trust)
         except ConfigError as error:
             return False, str(error)
         return True, f"the key set answers; signing keys: {len(keys)}"

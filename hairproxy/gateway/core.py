@@ -5,7 +5,7 @@ from pathlib import Path
 
 from twisted.internet.defer import DeferredLock
 
-from hairproxy.auth.keys import KeyRing, fetch_key_set
+from hairproxy.auth.keys import KeyRing, fetch_key_set, needs_fetch
 from hairproxy.auth.tokens import Verifier
 from hairproxy.config import checks
 from hairproxy.config.schema import Config, as_list
@@ -119,9 +119,8 @@ class Gateway:
                 plan = await self.threads.run(prepare, self._path)
                 if fixed := list(needing_restart(self.plan, plan)):
                     raise ConfigError(f"{', '.join(fixed)}: a change here needs a restart")
-                url = plan.config.jwt and plan.config.jwt.jwks_url
-                if url and url != (self.config.jwt and self.config.jwt.jwks_url):
-                    plan.keys = await fetch_key_set(self.reactor, url, plan.key_set_trust)
+                if (jwt := plan.config.jwt) and needs_fetch(jwt, self.config.jwt):
+                    plan.keys = await fetch_key_set(self.reactor, jwt, plan.key_set_trust)
                 self._apply(plan)
         except ConfigError as error:
             log.error("reload refused, nothing changed: {error}", error=str(error))

@@ -63,7 +63,7 @@ def prepare(path: Path) -> Plan:
         admin,
         trusts,
         key_set_trust(jwt) if jwt else None,
-        read_key_file(jwt.public_key_file) if jwt and jwt.public_key_file else None,
+        read_key_file(jwt.public_key_file, jwt.algorithms) if jwt and jwt.public_key_file else None,
     )
 
 

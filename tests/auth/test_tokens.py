@@ -30,7 +30,7 @@ class TokenCase(SynchronousTestCase):
         ring.configure(
             settings,
             None,
-            parse_key_set(json.dumps({"keys": keys or [jwk()]}).encode()),
+            parse_key_set(json.dumps({"keys": keys or [jwk()]}).encode(), settings.algorithms),
         )
         self.verifier = tokens.Verifier(settings, ring, route_roles)
 

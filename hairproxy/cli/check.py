@@ -1,22 +1,28 @@
 """`hairproxy check`."""
 
 import argparse
+import contextlib
+from itertools import islice
 
 from hairproxy.auth.keys import fetch_key_set
 from hairproxy.config import checks
 from hairproxy.config.describe import describe_routes, describe_upstreams
 from hairproxy.config.schema import Config
-from hairproxy.config.values import ConfigError
+from hairproxy.config.values import ConfigError, Url
 from hairproxy.gateway import backends
 from hairproxy.gateway.plan import Plan, prepare
 from hairproxy.images.names import new_name
+from hairproxy.net.call import Call, CallFailed
 from hairproxy.net.connection import Origin
 from hairproxy.runtime import Reactor, gather, run_alone
 from hairproxy.storage.store import Store
-from hairproxy.upstream.monitor import probe
+from hairproxy.upstream.monitor import CONNECT_CHECK, probe
 from hairproxy.upstream.worker import Slots, Worker
 
 Verdict = tuple[bool, str]
+SAMPLE = b"hairproxy check"
+# A bucket lists its local folder first, and may itself hold millions.
+LISTED_ENTRIES = 5000
 
 
 def check(options: argparse.Namespace) -> bool:
@@ -67,10 +73,16 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
         assert member is not None
         link = member.link
         link.on_state = lambda: None
-        await link.connect()
-        verdict = link.up, f"{link} " + ("answers" if link.up else f"fails: {link.trouble}")
+        trouble = await link.examine()
         link.stop()
-        return verdict
+        return not trouble, f"{link} " + (f"fails: {trouble}" if trouble else "answers")
+
+    async def try_collector(url: Url) -> Verdict:
+        try:
+            await Call(Origin(reactor, url, None), b"", CONNECT_CHECK.timeout_seconds).touch()
+        except CallFailed as failure:
+            return False, f"the trace collector ({url}) does not answer: {failure}"
+        return True, f"the trace collector ({url}) takes connections"
 
     tries = [
         try_worker(name, number)
@@ -81,18 +93,35 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
         tries.append(try_key_set())
     if config.redis:
         tries.append(try_redis())
+    if config.tracing:
+        tries.append(try_collector(config.tracing.otlp_endpoint))
     return await gather(*tries)
 
 
 def _try_store(what: str, store: Store, config: Config) -> Verdict:
-    name = new_name(b"")
+    name, step = new_name(b""), "written"
     try:
         store.prepare()
         free = store.free_bytes()
-        store.write(name, [b"hairproxy check"], last=True)
-        store.remove(name)
+        store.write(name, [SAMPLE], last=True)
+        try:
+            step = "read"
+            _read_back(store, name)
+            step = "listed"
+            list(islice(store.entries(), LISTED_ENTRIES))
+            step = "cleaned up"
+        finally:
+            store.remove(name)
     except OSError as error:
-        return False, f"{what} ({store}) cannot be written: {error}"
+        return False, f"{what} ({store}) cannot be {step}: {error}"
     if free < config.images.min_free_bytes:
         return False, f"{what} ({store}) has {free} bytes free, below images.min_free_bytes"
     return True, f"{what} ({store}) takes files"
+
+
+def _read_back(store: Store, name: str) -> None:
+    stored = store.open(name)
+    if stored is None:
+        raise OSError("a file that was just written is not there")
+    with contextlib.closing(stored):
+        stored.read(0, len(SAMPLE))

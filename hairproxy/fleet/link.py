@@ -1,6 +1,8 @@
 """The connections to Redis: one for scripts and one for news. No call on them can hang."""
 
+import contextlib
 import hashlib
+import re
 import secrets
 from collections.abc import Callable
 from importlib import resources
@@ -32,6 +34,12 @@ def _load_scripts() -> dict[str, str]:
 
 _SCRIPTS = _load_scripts()
 _DIGESTS = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in _SCRIPTS.items()}
+
+
+def _script_commands() -> list[str]:
+    """Read out of the scripts, so that no list has to be kept in step with them."""
+    choices = re.findall(r"redis\.call\(([^,)]*)", "".join(_SCRIPTS.values()))
+    return sorted(set(re.findall(r"'([A-Z]+)'", "".join(choices))))
 
 
 def _unreachable() -> GatewayError:
@@ -113,6 +121,18 @@ class Link:
         command = ("EVALSHA", _DIGESTS[script], 0, self._prefix, self.instance, *arguments)
         return self._connections[0].ask(*command).addErrback(self._failed)
 
+    async def examine(self) -> str | None:
+        """Connect, and return what would keep the gateway from working with this Redis."""
+        await self.connect()
+        with contextlib.suppress(GatewayError):
+            if refused := await self.run("check", *_script_commands()):
+                return f"it refuses {b', '.join(refused).decode()} in a script"
+            # A cluster may take the keys above and refuse others. Not every user may ask this.
+            with contextlib.suppress(txredisapi.RedisError):
+                if b"cluster_enabled:1" in await self._connections[0].ask("INFO", "cluster"):
+                    return "it is a cluster; use a single server"
+        return self.trouble
+
     def _failed(self, failure: Failure) -> None:
         if failure.check(txredisapi.ResponseError):
             # Out of memory, read-only, scripts flushed: connecting afresh finds out which.
@@ -122,8 +142,9 @@ class Link:
     async def connect(self) -> None:
         try:
             commands = await self._open()
-            for answer in [commands.ask("SCRIPT", "LOAD", text) for text in _SCRIPTS.values()]:
-                answer.addErrback(lambda _: None)
+            for text in _SCRIPTS.values():
+                await commands.ask("SCRIPT", "LOAD", text)
+            await commands.ask("EVALSHA", _DIGESTS["check"], 0, self._prefix, self.instance)
             await commands.ask("SET", f"{self._prefix}write-check", 1, "PX", 1000)
             news = await self._open()
             await news.ask("SUBSCRIBE", f"{self._prefix}news")

@@ -85,6 +85,7 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
         ("image_store_free_bytes", "Free space for images.", library.shelf.free_bytes or 0),
         ("image_store_up", "1 if images can be stored.", library.shelf.trouble is None),
         ("upload_held_bytes", "Bytes of uploads in hand.", gateway.spool.total_bytes),
+        ("log_lines_dropped_total", "Lines the log did not take.", gateway.recorder.log.dropped),
     ):
         yield _family(name, text, "", [(value,)])
     if gateway.member is not None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from OpenSSL import SSL
 from twisted.internet.endpoints import _parse, _SystemdParser
-from twisted.logger import FileLogObserver, globalLogPublisher
 from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.failure import Failure
 from twisted.python.systemd import ListenFDs
@@ -57,12 +56,6 @@ class BulkTls(TLSMemoryBIOProtocol):
                 self._shutdownTLS()
             self._tlsShutdownFinished(failure)
         self._flushSendBIO()
-
-
-def log_files() -> list[FileLogObserver]:
-    """The observers through which twistd writes to stdout or its log file."""
-    observers: list[Any] = globalLogPublisher._observers
-    return [observer for observer in observers if isinstance(observer, FileLogObserver)]
 
 
 def take_over_writes(

@@ -26,7 +26,6 @@ class Recorder:
         self._clock = clock
 
     def start(self, tracing: Tracing | None) -> None:
-        self.log.start()
         if tracing is not None:
             from hairproxy.observe.otlp import Exporter
 

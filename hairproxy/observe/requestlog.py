@@ -6,8 +6,6 @@ under load the lines of 20 ms go out as one event.
 
 import re
 import time
-from collections.abc import Callable
-from typing import Any
 
 import msgspec
 from twisted.internet.interfaces import IReactorTime
@@ -15,7 +13,7 @@ from twisted.logger import Logger
 
 from hairproxy.exchange import Exchange
 from hairproxy.images import names
-from hairproxy.net.internals import log_files
+from hairproxy.observe.logwriter import LogWriter
 from hairproxy.runtime import Deadline
 
 BATCH_SECONDS = 0.02
@@ -56,14 +54,16 @@ def shown_path(exchange: Exchange) -> str:
 
 class RequestLog:
     def __init__(self, clock: IReactorTime) -> None:
+        # None if twistd was given an observer of the operator's own.
+        self.writer: LogWriter | None = None
         self._lines: list[Line] = []
         self._batching = False
         self._timer = Deadline(clock, self._end_batch)
         self._second, self._stamp = 0, ""
 
-    def start(self) -> None:
-        for observer in log_files():
-            observer.formatEvent = _bare_lines(observer.formatEvent)
+    @property
+    def dropped(self) -> int:
+        return self.writer.dropped if self.writer else 0
 
     def stop(self) -> None:
         self._timer.close()
@@ -108,10 +108,3 @@ class RequestLog:
         if self._lines:
             lines, self._lines = self._lines, []
             _log.info("{request_lines}", request_lines=_encode_lines(lines)[:-1].decode())
-
-
-def _bare_lines(format_event: Callable[[Any], str | None]) -> Callable[[Any], str | None]:
-    """Leave off Twisted's prefix and indentation, so that each line is a JSON document."""
-    return lambda event: (
-        event["request_lines"] + "\n" if "request_lines" in event else format_event(event)
-    )

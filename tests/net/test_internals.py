@@ -1,11 +1,9 @@
 """Fails when a private name of Twisted's that we use changes, or when another module uses one."""
 
 import inspect
-import io
 import re
 
 from twisted.internet import abstract, tcp
-from twisted.logger import globalLogPublisher, textFileLogObserver
 from twisted.protocols.tls import TLSMemoryBIOProtocol
 from twisted.python.systemd import ListenFDs
 from twisted.scripts._twistd_unix import UnixApplicationRunner
@@ -21,11 +19,6 @@ class Internals(SynchronousTestCase):
             internals.split_endpoint(r"tcp:1:interface=\:\:1"), (["tcp", "1"], {"interface": "::1"})
         )
         self.assertIsInstance(internals.systemd_sockets(), ListenFDs)
-
-    def test_log_files(self):
-        globalLogPublisher.addObserver(observer := textFileLogObserver(io.StringIO()))
-        self.addCleanup(globalLogPublisher.removeObserver, observer)
-        self.assertIn(observer, internals.log_files())
 
     def test_a_transport_reads_and_closes_as_wire_expects(self):
         self.assertIn("recv(self.bufferSize)", inspect.getsource(tcp.Connection.doRead))

@@ -1,9 +1,12 @@
 """Real servers from the system's packages. A test that needs a missing one is skipped."""
 
+import atexit
+import functools
 import json
 import os
 import shutil
 import subprocess
+import tempfile
 import unittest
 
 import httpx
@@ -38,43 +41,53 @@ class Redis(Process):
         return subprocess.run(cli, capture_output=True, text=True, check=True).stdout.strip()
 
 
+@functools.cache
+def _seaweed_filer():
+    """One cluster for the whole run: for its first 15 s a master turns most writes away."""
+    folder, port = tempfile.mkdtemp(prefix="hairproxy-"), free_port()
+    atexit.register(shutil.rmtree, folder)
+    ports = {"filer.port": port} | {f"{part}.port": free_port() for part in ("master", "volume")}
+    ports |= {f"{part}.port.grpc": free_port() for part in ("master", "volume", "filer")}
+    command = [program("weed"), "server", "-filer", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+    command += ["-master.peers=none", "-master.telemetry=false"]
+    command += ["-master.volumeSizeLimitMB=1024", "-volume.max=50"]
+    command += [f"-{name}={value}" for name, value in ports.items()]
+    one_volume_a_bucket = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    atexit.register(Process(command, folder, port, one_volume_a_bucket).start().kill)
+    return f"127.0.0.1:{port}", ports["filer.port.grpc"]
+
+
 class S3(Process):
-    """SeaweedFS with one bucket, and credentials that it checks."""
+    """An S3 server of SeaweedFS's, with a new bucket and credentials that it checks."""
 
     def __init__(self, folder):
         port = free_port()
         self.settings = {
             "endpoint": f"http://127.0.0.1:{port}",
-            "bucket": "pictures",
+            "bucket": f"pictures-{os.urandom(4).hex()}",
             "access_key": "test-access",
             "secret_key": "test-s3-secret",
         }
         credentials = [{"accessKey": "test-access", "secretKey": "test-s3-secret"}]
         identity = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        (folder / "weed").mkdir()
-        self._filer = free_port()
-        ports = {"s3.port": port, "filer.port": self._filer}
-        ports |= {f"{part}.port": free_port() for part in ("master", "volume")}
-        ports |= {f"{part}.port.grpc": free_port() for part in ("master", "volume", "filer", "s3")}
-        command = [program("weed"), "server", "-s3", "-s3.config=s3.json", "-dir=weed"]
-        command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"]
-        command += ["-master.telemetry=false", "-s3.port.iceberg=0"]
-        command += ["-master.volumeSizeLimitMB=1024", "-volume.max=50"]
-        super().__init__([*command, *(f"-{k}={v}" for k, v in ports.items())], folder, port)
+        self._filer, grpc_port = _seaweed_filer()
+        command = [program("weed"), "s3", "-config=s3.json", f"-filer={self._filer}.{grpc_port}"]
+        command += ["-ip.bind=127.0.0.1", f"-port={port}", f"-port.grpc={free_port()}"]
+        super().__init__([*command, "-port.iceberg=0"], folder, port)
 
     def start(self, wait=True):
         super().start()
-        httpx.post(f"http://127.0.0.1:{self._filer}/buckets/pictures/", timeout=60)
+        httpx.post(f"http://{self._filer}/buckets/{self.settings['bucket']}/", timeout=60)
         bucket = S3Store(
-            "pictures",
+            self.settings["bucket"],
             endpoint=self.url,
             access_key_id="test-access",
             secret_access_key="test-s3-secret",
             client_options={"allow_http": True, "timeout": "90s"},
         )
-        # One of the first writes waits some 15 s for the volumes.
-        for _ in range(3):
+        # The first write is let through, and the second waits until the master is ready.
+        for _ in range(2):
             bucket.put("ready", os.urandom(6_000_000))
             bucket.delete("ready")
         return self

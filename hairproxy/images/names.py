@@ -3,15 +3,10 @@
 import os
 import re
 
-import filetype
+from hairproxy.images import media
 
 URL_PREFIX = "/static/annotations/"
-
-# Only types that a browser cannot run as a page. SVG is not among them.
-_MATCHERS = [*filetype.image_matchers, *filetype.video_matchers, *filetype.audio_matchers]
-CONTENT_TYPES: dict[str, str] = {kind.extension: kind.mime for kind in _MATCHERS} | {
-    "jpeg": "image/jpeg"
-}
+CONTENT_TYPES = media.CONTENT_TYPES
 
 _UUID = r"[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}\.[a-z0-9]{2,5}"
 # Any UUID is served, but only version 8 is ours to remove: another gateway's files are version 4.
@@ -29,6 +24,4 @@ def random_uuid(version: str) -> str:
 
 
 def new_name(head: bytes) -> str:
-    kind = filetype.match(head[:8192], _MATCHERS)
-    extension = "bin" if kind is None else "png" if kind.extension == "apng" else kind.extension
-    return f"{random_uuid('8')}.{extension}"
+    return f"{random_uuid('8')}.{media.extension_of(head) or 'bin'}"

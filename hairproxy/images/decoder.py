@@ -1,4 +1,4 @@
-"""Decodes the inside of a JSON string as base64, piece by piece, and strictly."""
+"""Decodes the inside of a JSON string as base64, piece by piece. It skips only white space."""
 
 import binascii
 import contextlib
@@ -10,7 +10,10 @@ import pybase64
 # The first piece must be this long, or the whole string, for a data URI to be recognised.
 HEAD_BYTES = 2048
 
-_DATA_URI = re.compile(rb"data:[^,]{0,256};base64,", re.IGNORECASE)
+WHITE_SPACE = b" \t\n\f\r"
+
+_DATA_URI = re.compile(rb"data:[^,]{0,256}; {0,8}base64 {0,8},", re.IGNORECASE)
+_PLAIN_SPACES = bytes.maketrans(WHITE_SPACE, b" " * len(WHITE_SPACE))
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _string = msgspec.json.Decoder(str).decode
 
@@ -20,18 +23,41 @@ class NotBase64(Exception):
 
 
 def _unescape(text: bytes | memoryview) -> bytes:
+    string = b"".join((b'"', text, b'"'))
     try:
-        return _string(b"".join((b'"', text, b'"'))).encode()
+        try:
+            return _string(string).encode()
+        except msgspec.DecodeError:
+            # JSON forbids a raw tab or line break, but some workers write them.
+            return _string(string.translate(_PLAIN_SPACES)).encode()
     except (msgspec.DecodeError, UnicodeError):
         raise NotBase64 from None
 
 
+def split_head(head: bytes) -> tuple[bool, bytes]:
+    """Whether a string is a base64 data URI, and its text after any such prefix.
+
+    `head` is the start of the string as written, with no escape cut short.
+    """
+    if b"\\" in head:
+        try:
+            head = _unescape(head)
+        except NotBase64:
+            head = head.replace(b"\\/", b"/")
+    uri = _DATA_URI.match(head)
+    return (True, head[uri.end() :]) if uri else (False, head)
+
+
 def is_data_uri(head: bytes) -> bool:
-    """`head` is the start of a string as written, with no escape cut short."""
-    try:
-        return _DATA_URI.match(_unescape(head.partition(b",")[0]) + b",") is not None
-    except NotBase64:
-        return False
+    return split_head(head[: head.find(b",") + 1])[0]
+
+
+def decode_run(digits: bytes) -> bytes:
+    """Decode digits of either alphabet, cut off anywhere."""
+    digits = digits[: len(digits) - (len(digits) % 4 == 1)]
+    if b"-" in digits or b"_" in digits:
+        digits = digits.translate(_STANDARD_ALPHABET)
+    return _strict(digits + b"=" * (-len(digits) % 4))
 
 
 class Decoder:
@@ -54,7 +80,7 @@ class Decoder:
         with contextlib.suppress(NotBase64):
             return self._decode(self._tail, memoryview(text))
         self._plain = False
-        text = b"".join((self._tail, text)).translate(_STANDARD_ALPHABET, b"\r\n")
+        text = b"".join((self._tail, text)).translate(_STANDARD_ALPHABET, WHITE_SPACE)
         return self._decode(b"", memoryview(text))
 
     def _decode(self, tail: bytes, text: memoryview) -> list[bytes]:
@@ -74,7 +100,7 @@ class Decoder:
         return decoded
 
     def finish(self) -> bytes:
-        tail = (self._tail or b"").translate(_STANDARD_ALPHABET, b"\r\n")
+        tail = (self._tail or b"").translate(_STANDARD_ALPHABET, WHITE_SPACE)
         digits = tail.rstrip(b"=")
         if tail and not digits:
             raise NotBase64

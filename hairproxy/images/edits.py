@@ -7,14 +7,17 @@ is settled when its object closes, since keys that come later can matter.
 import json
 import re
 from collections import defaultdict
-from typing import NamedTuple, Protocol
-
-import msgspec
+from typing import NamedTuple, Protocol, cast
 
 from hairproxy.exchange import Document
 from hairproxy.images.rules import Place
+from hairproxy.images.syntax import check_json
 
-_LIST_OF_TAKEN = re.compile(rb'\[(?>\s*+(?:""|null)\s*+,?)*+\s*\]')
+# An unchanged text that is longer is handed over as the bytearray that it was gathered in.
+_COPIED_BYTES = 1 << 16
+
+_ALL_TAKEN = re.compile(rb'\s*+(?:""|null|\[(?>\s*+(?:""|null)\s*+,?)*+\s*\])\s*')
+_LIST_OF_STRINGS = re.compile(rb'\s*+\[(?>[\s,]++|null|"[^"\\]*+(?>\\.[^"\\]*+)*+")*+\]\s*')
 
 
 class Unusable(Exception):
@@ -63,8 +66,13 @@ class Member:
         # The key that a rule for something inside the value gives this member.
         self.new_key: str | None = None
 
-    def value(self, text: bytearray) -> bytes:
-        return bytes(text[text.index(b":", self.key_end) + 1 : self.end].strip())
+    @property
+    def has_image(self) -> bool:
+        return any(taken.image is not None for taken in self.taken)
+
+    def value(self, text: bytearray) -> tuple[int, int]:
+        """Where the value starts and ends."""
+        return max(text.find(b":", self.key_end, self.end) + 1, self.key_end), self.end
 
 
 class Edit(NamedTuple):
@@ -74,16 +82,20 @@ class Edit(NamedTuple):
 
 
 class Edits:
-    def __init__(self) -> None:
+    def __init__(self, strict: bool) -> None:
         self.text = bytearray()
         self.held_bytes = 0
         self.restored_bytes = 0
+        self._strict = strict
         self._edits: list[Edit] = []
+        self._restored: list[Edit] = []
 
     def link(self, taken: Taken, empty: bytes = b'""') -> None:
         if not taken.is_base64:
             raise taken.not_base64()
-        self._settle(taken, taken.image or empty)
+        self._release(taken)
+        if taken.image is not None or empty != b'""':
+            self._edits.append(Edit(taken.offset, taken.offset + 2, taken.image or empty))
 
     def restore(self, taken: Taken) -> None:
         if taken.text is None:
@@ -91,30 +103,34 @@ class Edits:
         if taken.image is not None:
             taken.image.discard()
         string = b"".join((b'"', *taken.text, b'"'))
-        check_json(string)
+        if self._strict:
+            check_json(string)
         self.restored_bytes += len(string)
-        self._settle(taken, string)
+        self._release(taken)
+        if taken.text_bytes:
+            self._restored.append(Edit(taken.offset, taken.offset + 2, string))
 
-    def _settle(self, taken: Taken, replacement: bytes | Image) -> None:
+    def _release(self, taken: Taken) -> None:
         if taken.text is not None:
             self.held_bytes -= taken.text_bytes
             taken.text = None
-        self._edits.append(Edit(taken.offset, taken.offset + 2, replacement))
 
     def satisfied(self, members: list[Member], when: dict[str, str]) -> bool:
         last = {member.key: member for member in members if member.key in when}
         return len(last) == len(when) and all(
-            _same_string(last[key].value(self.text), value) for key, value in when.items()
+            _same_string(self.text[slice(*last[key].value(self.text))], value)
+            for key, value in when.items()
         )
 
-    def close_object(self, members: list[Member], parent: Member | None) -> None:
+    def close_object(self, members: list[Member], parent: Member | None, cut: bool = False) -> None:
+        """`cut` says that the JSON broke off inside the last member."""
         renamed: dict[str, list[Member]] = defaultdict(list)
         for member in members:
-            if member.place.rule is not None and self._offload(member, members):
-                rule = member.place.rule
+            rule = member.place.rule
+            if rule is not None and self._offload(member, members, cut and member is members[-1]):
                 if rule.rename:
                     member.new_key = member.place.renamed(member.key)
-                if _has_image(member):
+                if member.has_image:
                     self._set(members, rule.set)
                     if parent is not None and rule.rename_parent:
                         parent.new_key = rule.rename_parent
@@ -123,20 +139,28 @@ class Edits:
         if renamed:
             self._rename(renamed, members)
 
-    def _offload(self, member: Member, members: list[Member]) -> bool:
+    def _offload(self, member: Member, members: list[Member], cut: bool) -> bool:
+        """Settle the member's strings. Return whether its value was nothing but images."""
         rule = member.place.rule
         assert rule is not None
         if not member.place.takes_lists or (rule.data_uri_only and not member.taken):
             return False
         value = member.value(self.text)
-        fits = value in (b'""', b"null") or _LIST_OF_TAKEN.fullmatch(value) is not None
-        certain = any(taken.certain for taken in member.taken)
-        if fits and (certain or self.satisfied(members, rule.when)):
+        certain = not rule.when or any(taken.certain for taken in member.taken)
+        wanted = certain or self.satisfied(members, rule.when)
+        if wanted and _ALL_TAKEN.fullmatch(self.text, *value):
             for taken in member.taken:
                 self.link(taken, b"null" if rule.rename else b'""')
             return True
+        if not member.taken:
+            return False
+        in_place = wanted and not self._strict
+        listed = in_place and (cut or _LIST_OF_STRINGS.fullmatch(self.text, *value))
         for taken in member.taken:
-            self.restore(taken)
+            if listed or (in_place and taken.text is None):
+                self.link(taken)
+            else:
+                self.restore(taken)
         member.taken = []
         return False
 
@@ -155,13 +179,13 @@ class Edits:
         dropped: list[Member] = []
         for key, ours in renamed.items():
             kept = ours[-1]
-            if theirs[key] and kept.place.rule is not None and not _has_image(kept):
+            if theirs[key] and kept.place.rule is not None and not kept.has_image:
                 kept = theirs[key][-1]
             else:
                 self._edits.append(Edit(kept.key_start, kept.key_end, _key_text(key)))
             dropped += (member for member in ours + theirs[key] if member is not kept)
         # A dropped member takes the comma after it along, or at the object's end the one before.
-        tail = members[-1].end if self.text[members[-1].end] == ord("}") else -1
+        tail = members[-1].end if self.text.startswith(b"}", members[-1].end) else -1
         for member in sorted(dropped, key=lambda member: -member.start):
             if member.end == tail:
                 tail = member.start - 1
@@ -169,74 +193,42 @@ class Edits:
             else:
                 self._edits.append(Edit(member.start, member.end + 1, b""))
 
-    def apply(self) -> tuple[Document, list[Image]]:
-        text, done = memoryview(self.text), 0
-        output = bytearray()
+    def apply(self, only_with_images: bool = False) -> tuple[Document, list[Image]]:
+        """`only_with_images` keeps a text as it came if it has none, its empty values too."""
+        edits = self._edits
+        if only_with_images and all(isinstance(edit.replacement, bytes) for edit in edits):
+            edits = []
+        edits = sorted(edits + self._restored, key=lambda edit: (edit.start, -edit.end))
+        if not edits:
+            large = len(self.text) > _COPIED_BYTES
+            return Document(cast(bytes, self.text) if large else bytes(self.text), []), []
+        text, done, size = memoryview(self.text), 0, 0
+        parts: list[bytes | memoryview] = []
         links: list[tuple[int, str]] = []
         images: list[Image] = []
-        self._edits.sort(key=lambda edit: (edit.start, -edit.end))
-        for start, end, replacement in self._edits:
+        for start, end, replacement in edits:
             if start < done:  # It lies in a member that was dropped.
                 if not isinstance(replacement, bytes):
                     replacement.discard()
                 continue
-            output += text[done:start]
-            if isinstance(replacement, bytes):
-                output += replacement
-            else:
-                links.append((len(output) + 1, replacement.name))
+            size += start - done
+            if not isinstance(replacement, bytes):
+                links.append((size + 1, replacement.name))
                 images.append(replacement)
-                output += b'""'
+                replacement = b'""'
+            parts += (text[done:start], replacement)
+            size += len(replacement)
             done = end
-        output += text[done:]
-        return Document(bytes(output), links), images
-
-
-def _has_image(member: Member) -> bool:
-    return any(taken.image is not None for taken in member.taken)
+        parts.append(text[done:])
+        return Document(b"".join(parts), links), images
 
 
 def _key_text(key: str) -> bytes:
     return json.dumps(key, ensure_ascii=False).encode("utf-8", "backslashreplace")
 
 
-def _same_string(written: bytes, expected: str) -> bool:
+def _same_string(written: bytearray, expected: str) -> bool:
     try:
-        return written.startswith(b'"') and json.loads(written) == expected
+        return written.lstrip().startswith(b'"') and json.loads(written) == expected
     except ValueError:
         return False
-
-
-class _Envelope(msgspec.Struct):
-    code: msgspec.Raw = msgspec.Raw(b"")
-
-
-_STARTS_AS_OBJECT = re.compile(rb"\s*\{")
-_as_envelope = msgspec.json.Decoder(_Envelope).decode
-_as_anything = msgspec.json.Decoder(msgspec.Raw).decode
-# Real JSON writers emit these, and the checker refuses them. Each stand-in is valid in exactly
-# the places where its original would be.
-_STAND_INS = (
-    (b"-Infinity", b"[]"),
-    (b"Infinity", b"[]"),
-    (b"NaN", b"[]"),
-    (b"\\ud", b"\\u0"),
-    (b"\\uD", b"\\u0"),
-)
-
-
-def check_json(text: bytes | bytearray, lenient: bool = False) -> int | None:
-    """Raise unless the text is JSON. Return its top-level `code`, if that is a small integer."""
-    text = text.removeprefix(b"\xef\xbb\xbf") if text[:1] == b"\xef" else text
-    try:
-        if not _STARTS_AS_OBJECT.match(text):
-            _as_anything(text)
-            return None
-        code = bytes(_as_envelope(text).code)
-        return int(code) if code.isdigit() and len(code) < 10 else None
-    except msgspec.DecodeError as error:
-        if lenient:
-            raise Unusable(f"the reply is not JSON ({error})") from None
-    for original, stand_in in _STAND_INS:
-        text = text.replace(original, stand_in)
-    return check_json(text, lenient=True)

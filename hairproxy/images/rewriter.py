@@ -9,11 +9,13 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hairproxy.config.schema import KIB, MIB
+from hairproxy.config.schema import KIB, MIB, Rule
 from hairproxy.exchange import Document
 from hairproxy.images.decoder import HEAD_BYTES, Decoder, NotBase64, is_data_uri
-from hairproxy.images.edits import Edits, Image, Member, Taken, Unusable, check_json
-from hairproxy.images.rules import SKIP_DEPTH, Place, RuleSet
+from hairproxy.images.edits import Edits, Image, Member, Taken, Unusable
+from hairproxy.images.judge import is_image, is_prose
+from hairproxy.images.rules import SKIP_DEPTH, Place, RuleSet, Tentative
+from hairproxy.images.syntax import NotJson, check_json, string_end
 
 MAX_DEPTH = 500
 MAX_KEY_BYTES = 64 * KIB
@@ -22,9 +24,8 @@ MAX_IMAGES = 100_000
 MAX_HELD_BYTES = 8 * MIB
 
 _TOKEN = re.compile(rb'["\[\]{},]')
-_STRING_BODY = re.compile(rb'[^"\\]*+(?>\\(?:u[0-9a-fA-F]{4}|[^u])[^"\\]*+)*+')
-_LONGEST_ESCAPE = len(rb"\u0000")
-_QUOTE, _COMMA, _BACKSLASH, _OPEN_OBJECT, _OPEN_LIST = b'",\\{['
+_NEXT_DOCUMENT = re.compile(rb"[\s\x1e\xef\xbb\xbf]*+(?:[\[{]|\Z)")
+_QUOTE, _COMMA, _OPEN_OBJECT, _OPEN_LIST = b'",{['
 
 
 class Rewritten(NamedTuple):
@@ -49,70 +50,137 @@ class _Frame:
 
 
 class Rewriter:
+    """Unless it is `strict`, it passes on whatever is no image or no JSON, as it came."""
+
     def __init__(
-        self, rules: RuleSet, new_image: Callable[[bytes], Image], max_text_bytes: int
+        self,
+        rules: RuleSet,
+        new_image: Callable[[bytes], Image],
+        max_text_bytes: int,
+        strict: bool = True,
     ) -> None:
         """`new_image` is given an image's first bytes, to name it by."""
         self._root = rules.root
         self._new_image = new_image
         self._max_text_bytes = max_text_bytes
-        self._edits = Edits()
+        self._strict = strict
+        self._edits = Edits(strict)
         self._text = self._edits.text
         self._frames: list[_Frame] = []
         self._carry = b""
-        self._at_item = self._in_string = self._linked_at_once = False
+        self._at_item = self._in_string = self._linked_at_once = self._given_up = False
+        self._awaiting_head = False
         self._images = 0
         self._taking: tuple[Taken, Decoder] | None = None
         self._head = b""
 
+    @property
+    def held_bytes(self) -> int:
+        """The text so far, and the strings that are kept for putting back."""
+        kept = self._edits.held_bytes + self._edits.restored_bytes
+        return len(self._text) + kept + len(self._carry) + len(self._head)
+
+    @property
+    def between_documents(self) -> bool:
+        """Whether all that was opened has been closed."""
+        return not (self._frames or self._in_string or self._given_up)
+
     def feed(self, data: bytes) -> None:
         if self._carry:
             data = self._carry + data
-        self._carry = data[self._scan(data) :]
+        used = 0 if self._given_up else self._scan(data)
+        if self._given_up:
+            self._text += data[used:]
+            used = len(data)
+        self._carry = data[used:]
         if len(self._text) + self._edits.restored_bytes > self._max_text_bytes:
             raise Unusable(f"the reply has over {self._max_text_bytes} bytes apart from images")
 
     def finish(self) -> Rewritten:
-        if self._carry or self._frames or self._in_string or self._taking:
-            raise Unusable("the reply is not JSON (it ends too soon)")
-        code = check_json(self._text)
+        try:
+            if not self.between_documents:
+                raise NotJson("is not JSON (it ends too soon)")
+            code = check_json(self._text)
+        except NotJson as error:
+            if self._strict:
+                raise Unusable(f"the reply {error}") from None
+            return self.finish_unchecked()
         return Rewritten(*self._edits.apply(), code)
+
+    def finish_unchecked(self) -> Rewritten:
+        """Finish a text that need not be JSON. Without an image, it stays as it came."""
+        head = self._carry[1:] if self._awaiting_head else b""
+        if self._taking is not None or (head and is_image(head[: string_end(head, 0)[0]], False)):
+            raise Unusable(f"{self._path()} is cut off")
+        self._close_frames()
+        self._text += self._carry
+        self._carry = b""
+        return Rewritten(*self._edits.apply(only_with_images=True), None)
+
+    def _give_up(self, error: NotJson) -> None:
+        if self._strict or self._taking is not None:
+            raise Unusable(f"the reply {error}") from None
+        self._given_up = True
+        self._awaiting_head = False
+        self._close_frames()
+
+    def _close_frames(self) -> None:
+        """Settle the strings that were taken from objects which will never close."""
+        while self._frames:
+            frame = self._frames.pop()
+            last = frame.member
+            if last is not None and (
+                last.new_key or any(one.image or not one.is_base64 for one in last.taken)
+            ):
+                last.end = last.end or len(self._text)
+            elif last is not None:
+                frame.members.pop()
+                last = None
+            self._edits.close_object(frame.members, frame.owner, cut=last is not None)
 
     def _scan(self, data: bytes) -> int:
         """Return how much of the data was used; the rest needs more to follow it."""
         text, frames, position = self._text, self._frames, 0
-        while position < len(data):
-            if self._taking is not None or self._in_string:
-                end, closed = _string_end(data, position)
-                if self._taking is not None:
-                    self._take(data, position, end, closed)
-                else:
-                    text += data[position : end + closed]
-                    self._in_string = not closed
-                if not closed:
-                    return end
-                position = end + 1
-                continue
-            if self._at_item:
-                self._at_item = False
-                frame = frames[-1]
-                if not frame.lists_images and len(frames) <= MAX_DEPTH - SKIP_DEPTH:
-                    skipped = frame.place.skip.match(data, position)
-                    assert skipped is not None
-                    text += skipped[0]
-                    position = skipped.end()
-                frame.item_start = len(text)
-            token = _TOKEN.search(data, position)
-            if token is None:
-                text += data[position:]
-                break
-            at = token.start()
-            text += data[position:at]
-            if data[at] != _QUOTE:
-                self._punctuation(data[at])
-                position = at + 1
-            elif (position := self._string(data, at)) == at:
-                return at
+        try:
+            while position < len(data):
+                if self._taking is not None or self._in_string:
+                    end, closed = string_end(data, position)
+                    if self._taking is not None:
+                        self._take(data, position, end, closed)
+                    else:
+                        text += data[position : end + closed]
+                        self._in_string = not closed
+                    if not closed:
+                        return end
+                    position = end + 1
+                    continue
+                if not frames and not self._strict:
+                    if not _NEXT_DOCUMENT.match(data, position):
+                        raise NotJson("is not JSON")
+                elif self._at_item:
+                    self._at_item = False
+                    frame = frames[-1]
+                    if not frame.lists_images and len(frames) <= MAX_DEPTH - SKIP_DEPTH:
+                        skipped = frame.place.skip.match(data, position)
+                        assert skipped is not None
+                        text += skipped[0]
+                        position = skipped.end()
+                    frame.item_start = len(text)
+                token = _TOKEN.search(data, position)
+                if token is None:
+                    text += data[position:]
+                    break
+                at = token.start()
+                text += data[position:at]
+                position = at
+                if data[at] != _QUOTE:
+                    position += 1
+                    self._punctuation(data[at])
+                elif (position := self._string(data, at)) == at:
+                    return at
+        except NotJson as error:
+            self._give_up(error)
+            return position
         return len(data)
 
     def _punctuation(self, mark: int) -> None:
@@ -120,18 +188,18 @@ class Rewriter:
         text.append(mark)
         if mark in (_OPEN_OBJECT, _OPEN_LIST):
             if len(frames) >= MAX_DEPTH:
-                raise Unusable(f"the reply is nested over {MAX_DEPTH} deep")
+                raise NotJson(f"is nested over {MAX_DEPTH} deep")
             owner = frames[-1].member if frames else None
             frames.append(_Frame(self._value_place(), mark == _OPEN_OBJECT, len(text), owner))
             self._at_item = True
             return
         if not frames:
-            raise Unusable("the reply is not JSON (it has text after its end)")
+            raise NotJson("is not JSON (it has text after its end)")
         frame = frames[-1]
         if frame.member is not None:
             frame.member.end = len(text) - 1
             if text.find(b":", frame.member.key_end) < 0:
-                raise Unusable("the reply is not JSON (a key has no value)")
+                raise NotJson("is not JSON (a key has no value)")
             frame.member = None
         if mark == _COMMA:
             self._at_item = True
@@ -154,13 +222,18 @@ class Rewriter:
         rule = place.rule
         if rule is not None and frame is not None:
             head = data[at + 1 : at + 1 + HEAD_BYTES]
-            end, closed = _string_end(head, 0)
-            if not closed and len(head) < HEAD_BYTES:
+            end, closed = string_end(head, 0)
+            self._awaiting_head = not closed and len(head) < HEAD_BYTES
+            if self._awaiting_head:
                 return at
-            if not rule.data_uri_only or is_data_uri(head[:end]):
+            if self._takes(rule, head[:end], closed):
                 owner = frame.owner if listed else frame.member if place.takes_lists else None
-                certain = not listed and self._edits.satisfied(frame.members[:-1], rule.when)
+                certain = not listed and (
+                    not rule.when or self._edits.satisfied(frame.members[:-1], rule.when)
+                )
                 taken = Taken(len(self._text), self._path(), certain)
+                if self._strict and is_prose(head[:end]):
+                    taken.is_base64 = False
                 if owner is not None:
                     owner.taken.append(taken)
                 self._linked_at_once = owner is None
@@ -171,10 +244,17 @@ class Rewriter:
         self._in_string = True
         return at + 1
 
+    def _takes(self, rule: Rule, head: bytes, whole: bool) -> bool:
+        if rule.data_uri_only and not is_data_uri(head):
+            return False
+        return (
+            not head or (self._strict and not isinstance(rule, Tentative)) or is_image(head, whole)
+        )
+
     def _key(self, frame: _Frame, data: bytes, at: int) -> int:
-        end, closed = _string_end(data, at + 1)
+        end, closed = string_end(data, at + 1)
         if end - at > MAX_KEY_BYTES:
-            raise Unusable(f"the reply has a key of over {MAX_KEY_BYTES} bytes")
+            raise NotJson(f"has a key of over {MAX_KEY_BYTES} bytes")
         if not closed:
             return at
         written = data[at : end + 1]
@@ -183,7 +263,7 @@ class Rewriter:
             try:
                 key = json.loads(f'"{key}"')
             except ValueError:
-                raise Unusable("the reply is not JSON (a key has a bad escape)") from None
+                raise NotJson("is not JSON (a key has a bad escape)") from None
         start = len(self._text)
         self._text += written
         place = frame.place.enter(key)
@@ -243,24 +323,3 @@ class Rewriter:
             "[]" if frame.member is None else f".{frame.member.key[:60]}" for frame in self._frames
         )
         return "".join(steps).lstrip(".").encode("utf-8", "backslashreplace").decode()
-
-
-def _string_end(data: bytes, start: int) -> tuple[int, bool]:
-    """Find the closing quote; without one, the end of the data short of any unfinished escape."""
-    quote = data.find(b'"', start)
-    if quote >= 0 and (quote == start or data[quote - 1] != _BACKSLASH):
-        return quote, True
-    if quote < 0:
-        last = data.rfind(b"\\", max(start, len(data) - _LONGEST_ESCAPE))
-        if last < 0:
-            return len(data), False
-        if data[last - 1] != _BACKSLASH:
-            start = last
-    body = _STRING_BODY.match(data, start)
-    assert body is not None
-    end = body.end()
-    if end < len(data) and data[end] == _QUOTE:
-        return end, True
-    if len(data) - end >= _LONGEST_ESCAPE:
-        raise Unusable("the reply is not JSON (a string has a bad escape)")
-    return end, False

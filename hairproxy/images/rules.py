@@ -7,21 +7,70 @@ from functools import cache
 from hairproxy.config.rulepaths import ANY_DEPTH, ITEM, is_key, steps
 from hairproxy.config.schema import Rule
 
+
+class Tentative(Rule, frozen=True):
+    """A rule for a key that has other uses too. Even a strict route lets other text pass there."""
+
+
+_OPENAI = [
+    Rule("data[].b64_json", rename="url"),
+    # The events of a streamed generation or edit.
+    Tentative("b64_json", rename="url"),
+    # The Responses API, and its events.
+    Tentative("partial_image_b64", rename="partial_image_url"),
+    *(
+        Tentative(f"{item}.result", when={"type": "image_generation_call"})
+        for item in ("output[]", "item", "response.output[]")
+    ),
+    Tentative("choices[].**.image_url.url", data_uri_only=True),
+]
+
+# A handler that yields gives a list of outputs, and /stream gives them under `stream`.
+_RUNPOD_OUTPUTS = ("output", "output[]", "stream[].output")
+_RUNPOD = [
+    *(
+        Rule(f"{output}.images[].data", when={"type": "base64"}, set={"type": "s3_url"})
+        for output in _RUNPOD_OUTPUTS
+    ),
+    *(
+        Tentative(f"{output}{place}")
+        for output in _RUNPOD_OUTPUTS
+        for place in ("", ".images[]", ".image", ".image_base64", ".message")
+    ),
+    Tentative("output.**", data_uri_only=True),
+    Tentative("stream[].output.**", data_uri_only=True),
+]
+
+_GEMINI = [
+    *(
+        Rule(f"{root}candidates[].content.parts[].{inline}.data", rename=uri, rename_parent=file)
+        # Without alt=sse, streamGenerateContent answers with a list of replies.
+        for root in ("", "[].")
+        for inline, file, uri in (
+            ("inlineData", "fileData", "fileUri"),
+            ("inline_data", "file_data", "file_uri"),
+        )
+    ),
+    # Imagen and Veo. Their clients know no other key for a link.
+    *(
+        Tentative(f"{item}.bytesBase64Encoded", rename="gcsUri")
+        for item in ("predictions[]", "response.videos[]")
+    ),
+    # The Interactions API, and its events. Deltas of sound are pieces, not files.
+    *(
+        Tentative(f"{parts}[].data", rename="uri")
+        for parts in ("steps[].content", "outputs", "step.content", "interaction.steps[].content")
+    ),
+    Tentative("delta.data", rename="uri", when={"type": "image"}),
+]
+
 PRESETS: dict[str, list[Rule]] = {
     "suffix": [Rule("data.**.*_base64", rename="*_url")],
-    "openai": [Rule("data[].b64_json", rename="url")],
-    "a1111": [Rule("images[]")],
-    "cog": [Rule("output.**", data_uri_only=True)],
-    "runpod": [Rule("output.images[].data", when={"type": "base64"}, set={"type": "s3_url"})],
-    # streamGenerateContent answers with a list of replies.
-    "gemini": [
-        Rule(
-            f"{root}candidates[].content.parts[].inlineData.data",
-            rename="fileUri",
-            rename_parent="fileData",
-        )
-        for root in ("", "[].")
-    ],
+    "openai": _OPENAI,
+    "a1111": [Rule("images[]"), Tentative("image"), Tentative("current_image")],
+    "cog": [Rule("output.**", data_uri_only=True), Tentative("chunk.**", data_uri_only=True)],
+    "runpod": _RUNPOD,
+    "gemini": _GEMINI,
 }
 
 # The depth of the structures that one match of a skipping pattern can pass over.
@@ -34,6 +83,8 @@ class RuleSet:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self.paths = [steps(rule.path) for rule in rules]
+        # In lower case. JSON that has none of them, escapes aside, holds no image.
+        self.signs = frozenset(map(_sign, rules, self.paths))
         self._places: dict[frozenset[State], Place] = {}
         self.root = self.place((index, 0) for index in range(len(rules)))
 
@@ -91,6 +142,14 @@ def _matches(step: str, key: str) -> bool:
 ANY_STRING, DATA_URI = "*", "data:"
 
 
+def _sign(rule: Rule, path: tuple[str, ...]) -> bytes:
+    if rule.data_uri_only:
+        return f'"{DATA_URI}'.encode()
+    named = [step for step in path if is_key(step) and step != "*"]
+    key = named[-1].lower() if named else "*"
+    return (f'{key[1:]}"' if key.startswith("*") else f'"{key}"').encode()
+
+
 def _marks(rule: Rule, ahead: tuple[str, ...]) -> list[str]:
     """Strings, one of which is in any piece of JSON that this rule has a use for."""
     keys: Sequence[str | None]
@@ -114,7 +173,7 @@ def _skipper(marks: frozenset[str]) -> re.Pattern[bytes]:
     if ANY_STRING in marks:
         string = "(?!)"
     else:
-        start = "(?!data:)" if DATA_URI in marks else ""
+        start = "(?!(?i:data:))" if DATA_URI in marks else ""
         # An escaped ASCII character could be hiding a mark.
         escape = r"\\(?!u00[2-7])." if marks else r"\\."
         ends = "".join(f"(?<!{re.escape(mark.lstrip('*'))})" for mark in marks - {DATA_URI})

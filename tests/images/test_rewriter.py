@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.config.schema import Rule
-from hairproxy.images.edits import Unusable, check_json
+from hairproxy.images.edits import Unusable
 from hairproxy.images.rewriter import MAX_DEPTH, MAX_HELD_BYTES
 from hairproxy.images.rules import RuleSet
+from hairproxy.images.syntax import check_json
 from tests.images.reference import expected, link, rewrite
 from tests.support.properties import SEEDED
 from tests.support.workers import b64
@@ -126,7 +127,7 @@ class Suffix(Case):
     def test_text_that_is_not_base64(self):
         for value in (
             "a",
-            "two words",
+            "two words.",
             "aGk=aGk=",
             "====",
             "é",

@@ -2,9 +2,12 @@
 
 import base64
 import json
+from itertools import pairwise
 
+from hairproxy.images.events import EventRewriter
 from hairproxy.images.rewriter import Rewriter
 from hairproxy.images.rules import preset
+from tests.support.workers import PNG, b64
 
 
 class MemoryImage:
@@ -22,36 +25,69 @@ class MemoryImage:
         self.state = "discarded"
 
 
-def rewrite(text, rules="suffix", cuts=()):
-    """Return the output, with `image:` and the image's bytes in hex in place of each URL."""
-    images = []
+class Images(list):
+    """The images of one reply."""
 
-    def new_image(head):
-        images.append(MemoryImage(head))
-        images[-1].name = str(len(images) - 1)
-        return images[-1]
+    def new(self, head):
+        self.append(MemoryImage(head))
+        self[-1].name = str(len(self) - 1)
+        return self[-1]
 
-    rewriter = Rewriter(preset(rules) if isinstance(rules, str) else rules, new_image, 1 << 26)
+    def render(self, results):
+        """The output, with `image:` and the image's bytes in hex in place of each URL."""
+        output, linked = b"", set()
+        for document, images, _ in results:
+            text = bytes(document.text)
+            for offset, name in reversed(document.links):
+                text = text[:offset] + link(self[int(name)].content).encode() + text[offset:]
+            assert [name for _, name in document.links] == [image.name for image in images]
+            linked.update(images)
+            output += text
+        assert all(one.state == ("whole" if one in linked else "discarded") for one in self)
+        return output
+
+
+def pieces(text, cuts):
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
-    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        rewriter.feed(text[start:end])
-    document = rewriter.finish().document
-    output = document.text
-    for offset, name in reversed(document.links):
-        output = output[:offset] + link(images[int(name)].content).encode() + output[offset:]
-    linked = {name for _, name in document.links}
-    assert all(one.state == ("whole" if one.name in linked else "discarded") for one in images)
-    return output
+    return [text[start:end] for start, end in pairwise(edges)]
+
+
+def rewrite(text, rules="suffix", cuts=(), strict=True):
+    images = Images()
+    rules = preset(rules) if isinstance(rules, str) else rules
+    rewriter = Rewriter(rules, images.new, 1 << 26, strict=strict)
+    for piece in pieces(text, cuts):
+        rewriter.feed(piece)
+    return images.render([rewriter.finish()])
+
+
+def rewrite_events(text, rules="openai", cuts=(), lines=False):
+    images = Images()
+    rewriter = EventRewriter(preset(rules), images.new, 1 << 26, lines)
+    results = [result for piece in pieces(text, cuts) for result in rewriter.feed(piece)]
+    return images.render(results + rewriter.finish())
 
 
 def link(content):
     return f"image:{content.hex()}"
 
 
+PICTURE = PNG + bytes(range(256)) * 9
+
+
+def sent(template):
+    """In a template, IMG stands for a picture's base64 and URL for its link."""
+    return template.replace("IMG", b64(PICTURE)).encode()
+
+
+def received(template):
+    return sent(template).replace(b"URL", link(PICTURE).encode())
+
+
 def _url(text):
     if text and text[:5].lower() == "data:":
-        text = text.partition(";base64,")[2]
-    digits = (text or "").replace("\r", "").replace("\n", "").rstrip("=")
+        text = text.partition(",")[2]
+    digits = "".join((text or "").split()).rstrip("=")
     digits = digits.replace("-", "+").replace("_", "/")
     content = base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     return link(content) if content else None

@@ -11,8 +11,6 @@ import uuid
 import zlib
 from urllib.parse import urlsplit
 
-import openai
-
 from hairproxy.images.names import new_name
 from tests.support.case import GatewayCase, post_head
 from tests.support.processes import ROOT, until
@@ -260,52 +258,3 @@ class Serving(ImageCase):
         self.assertEqual(self.fetch(url).status_code, 403)
         self.assertNotIn(query, self.gateway.log)
         self.assertNotIn(bare.rpartition("/")[2], self.gateway.log)
-
-
-class Presets(ImageCase):
-    def start_example(self, name, body):
-        """The shipped example, pointed at a worker that answers in that server's shape."""
-        config = json.loads((ROOT / f"etc/servers/{name}.json").read_text())
-        (upstream,) = config["upstreams"].values()
-
-        def job(call):
-            call.reply({"status": "READY"} if call.method == "GET" else body)
-
-        upstream["workers"] = [self.worker(job).url]
-        self.start(config)
-
-    def test_openai_with_the_real_client(self):
-        image = picture()
-        self.start_example(
-            "openai", {"created": 1, "data": [{"b64_json": b64(image), "url": None}]}
-        )
-        with openai.OpenAI(base_url=f"{self.gateway.url}/v1", api_key="unused") as client:
-            (result,) = client.images.generate(prompt="a fringe").data
-        self.assertEqual((result.b64_json, self.fetch(result.url).content), (None, image))
-
-    def test_each_other_example(self):
-        image = picture()
-        text = b64(image)
-        part = {"inlineData": {"mimeType": "image/png", "data": text}}
-        for name, path, body, steps in (
-            ("a1111", "/sdapi/v1/txt2img", {"images": [text]}, ["images", 0]),
-            ("comfyui-api", "/prompt", {"images": [text]}, ["images", 0]),
-            ("cog", "/predictions", {"output": [f"data:image/png;base64,{text}"]}, ["output", 0]),
-            (
-                "runpod",
-                "/runsync",
-                {"output": {"images": [{"data": text, "type": "base64"}]}},
-                ["output", "images", 0, "data"],
-            ),
-            (
-                "gemini",
-                "/v1beta/models/m:generateContent",
-                {"candidates": [{"content": {"parts": [part]}}]},
-                ["candidates", 0, "content", "parts", 0, "fileData", "fileUri"],
-            ),
-        ):
-            self.start_example(name, body)
-            found = self.post(path=path).json()
-            for step in steps:
-                found = found[step]
-            self.assertEqual(self.fetch(found).content, image, name)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test trial lint wheel-test bench soak fuzz schema
+.PHONY: demo test test-minimum trial lint wheel-test bench soak fuzz schema
 
 demo: .venv/demo
 	@exec $(BIN)/python -m demo
@@ -11,6 +11,16 @@ test: .venv/test
 	$(BIN)/coverage run -m pytest $(ARGS)
 	@$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report $(if $(ARGS),--fail-under=0)
+
+# In an environment of its own, which is made anew whenever a bound changes.
+test-minimum: .venv-minimum/installed
+	.venv-minimum/bin/pytest $(ARGS)
+
+.venv-minimum/installed: pyproject.toml setup.py .ci/minimums.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python .ci/minimums.py > $(@D)/pins.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[test]'
+	@touch $@
 
 trial: .venv/test
 	$(BIN)/python -m twisted.trial tests

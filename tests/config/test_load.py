@@ -168,8 +168,12 @@ class Loading(FolderCase):
 
 class Reference(FolderCase):
     def test_the_published_schema_is_current_and_accepts_the_examples(self):
-        published = json.loads((ROOT / "etc/config.schema.json").read_text())
-        self.assertEqual(published, json.loads(json.dumps(json_schema())), "run `make schema`")
+        def in_order(node):  # Releases of msgspec list a union's members differently.
+            return {**node, "anyOf": sorted(node["anyOf"], key=str)} if "anyOf" in node else node
+
+        published = json.loads((ROOT / "etc/config.schema.json").read_text(), object_hook=in_order)
+        current = json.loads(json.dumps(json_schema()), object_hook=in_order)
+        self.assertEqual(published, current, "run `make schema`")
         for example in EXAMPLES:
             jsonschema.validate(json.loads(example.read_text()), published)
         self.assertRaises(

@@ -128,6 +128,9 @@ class InStdout(InAPipe, LogCase):
         self.assertRegex(log, "Server Shut Down.\n$")
 
     def test_ctrl_c_flushes_too(self):
+        # A shell starts its background jobs with SIGINT ignored, and a child would inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, before)
         self.begin()
         self.request(200, LONG_PATH)
         self.child.send_signal(signal.SIGINT)

@@ -14,10 +14,14 @@ from tests.support.servers import S3
 
 
 class StoreContract:
-    def test_a_file_from_its_first_write_to_its_removal(self):
+    def store(self, settings):
         config = {"workers": ["http://127.0.0.1:1"], "static_dir": str(self.folder / "images")}
-        store = image_store(parse({**config, "images": self.settings()}))
+        store = image_store(parse({**config, "images": settings}))
         store.prepare()
+        return store
+
+    def test_a_file_from_its_first_write_to_its_removal(self):
+        store = self.store(self.settings())
         # Sizes on both sides of a block, of the direct-write threshold and of its buffer.
         sizes = ([1], [7, 200_001, 5], [4096 * 50], [100], [3_000_000, 2_500_001], [131_072])
         writes = [[os.urandom(size) for size in pieces] for pieces in sizes]
@@ -47,6 +51,11 @@ class InAFolder(StoreContract, FolderCase):
 class InABucket(StoreContract, FolderCase):
     def settings(self):
         return {"s3": self.run_process(S3(self.folder)).settings}
+
+    def test_a_wrong_secret_is_reported_by_its_code(self):
+        store = self.store({"s3": {**self.settings()["s3"], "secret_key": "wrong"}})
+        error = self.assertRaises(OSError, store.write, new_name(b""), [b"x"], True)
+        self.assertRegex(str(error), ": PUT got 403 SignatureDoesNotMatch$")
 
 
 class CleanUp(FolderCase):

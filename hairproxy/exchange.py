@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from hairproxy.errors import GatewayError
+from hairproxy.spool import Upload
 from hairproxy.streams import Stream
-from hairproxy.uploads import Upload
 
 Header = tuple[bytes, bytes]
 

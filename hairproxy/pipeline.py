@@ -14,21 +14,21 @@ from hairproxy.auth.tokens import Verifier
 from hairproxy.config.schema import Config, RateLimit, Route, as_list
 from hairproxy.exchange import Handler
 from hairproxy.images import rules
-from hairproxy.images.library import Library
 from hairproxy.images.links import Links
 from hairproxy.images.offload import Offload
+from hairproxy.images.store import ImageStore
 from hairproxy.jobs.desk import Desk
 from hairproxy.jobs.runner import Lane
 from hairproxy.observe.recorder import Recorder
 from hairproxy.routing import route_name
+from hairproxy.scheduling.forward import Forwarder
+from hairproxy.scheduling.pool import Pool
+from hairproxy.spool import Spool
 from hairproxy.stages.auth import authenticate, token_from_query
 from hairproxy.stages.body import receive_body
 from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
 from hairproxy.stages.ratelimit import Buckets, SharedTake, limit_rate
-from hairproxy.uploads import Spool
-from hairproxy.upstream.forward import Forwarder
-from hairproxy.upstream.pool import Pool
 
 
 class Chain(NamedTuple):
@@ -50,13 +50,13 @@ class Pipeline:
     verifier: Verifier | None
     spool: Spool
     desk: Desk | None
-    library: Library
+    image_store: ImageStore
     links: Links
     recorder: Recorder
 
     def chain(self, route: Route, stripped: bytes) -> Chain:
         config, pool = self.config, self.pools[route.upstream]
-        offload = Offload(_rules(route), self.library, self.links, config.limits)
+        offload = Offload(_rules(route), self.image_store, self.links, config.limits)
         handler: Handler = Forwarder(pool, route, stripped, offload, self.recorder, config)
         if circuit := self.circuits.get(route.upstream):
             handler = break_circuit(circuit, self.clock, handler)

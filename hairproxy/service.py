@@ -16,18 +16,18 @@ from twisted.python import usage
 
 from hairproxy import process
 from hairproxy.admin.api import AdminFront
+from hairproxy.api.listener import Listener
+from hairproxy.api.public import PublicFront
+from hairproxy.api.site import Front
 from hairproxy.auth.keys import fetch_key_set
 from hairproxy.config.describe import describe_upstreams
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.gateway.core import Gateway
 from hairproxy.gateway.plan import Plan, prepare
-from hairproxy.net.internals import report_failed_start
+from hairproxy.http.internals import report_failed_start
 from hairproxy.observe.logwriter import LogWriter, outlet_for
 from hairproxy.runtime import Reactor, Timer, log, run_alone, spawn
-from hairproxy.web.listener import Listener
-from hairproxy.web.public import PublicFront
-from hairproxy.web.site import Front
 
 STOP_POLL_SECONDS = 0.02
 TRIM_SECONDS = 5

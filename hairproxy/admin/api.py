@@ -8,6 +8,8 @@ from urllib.parse import parse_qsl
 import msgspec
 from klein import Klein
 
+from hairproxy.api.request import Request
+from hairproxy.api.site import Answer, Front, Router, require_method
 from hairproxy.auth.tokens import bearer_token
 from hairproxy.config.values import BaseUrl, ConfigError
 from hairproxy.errors import Cause, GatewayError
@@ -15,8 +17,6 @@ from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway import reports
 from hairproxy.gateway.core import Gateway
 from hairproxy.streams import TooLong, read_all
-from hairproxy.web.request import Request
-from hairproxy.web.site import Answer, Front, Router, require_method
 
 MAX_BODY_BYTES = 16 * 1024
 PAGE = {

@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from hairproxy.config.schema import Algorithm, Jwt, Tls
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.net.call import CallFailed
-from hairproxy.net.client import fetch
-from hairproxy.net.connection import Origin
-from hairproxy.net.tls import ClientTls
+from hairproxy.http.call import CallFailed
+from hairproxy.http.client import fetch
+from hairproxy.http.connection import Origin
+from hairproxy.http.tls import ClientTls
 from hairproxy.runtime import Deadline, Reactor, Shared, warn_once
 
 FETCH_SECONDS = 5

@@ -11,13 +11,13 @@ from hairproxy.config.schema import Config
 from hairproxy.config.values import ConfigError, Url
 from hairproxy.gateway import backends
 from hairproxy.gateway.plan import Plan, prepare
+from hairproxy.http.call import Call, CallFailed
+from hairproxy.http.connection import Origin
 from hairproxy.images.names import new_name
-from hairproxy.net.call import Call, CallFailed
-from hairproxy.net.connection import Origin
 from hairproxy.runtime import Reactor, gather, run_alone
+from hairproxy.scheduling.monitor import CONNECT_CHECK, probe
+from hairproxy.scheduling.worker import Slots, Worker
 from hairproxy.storage.store import Store
-from hairproxy.upstream.monitor import CONNECT_CHECK, probe
-from hairproxy.upstream.worker import Slots, Worker
 
 Verdict = tuple[bool, str]
 SAMPLE = b"hairproxy check"

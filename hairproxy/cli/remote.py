@@ -10,7 +10,7 @@ from typing import Any
 
 from hairproxy.config.load import load_admin
 from hairproxy.config.values import ConfigError
-from hairproxy.net.endpoints import Endpoint, parse_endpoint
+from hairproxy.http.endpoints import Endpoint, parse_endpoint
 
 TIMEOUT_SECONDS = 30
 

@@ -16,9 +16,9 @@ from twisted.python.failure import Failure
 
 from hairproxy.config.schema import Config
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.net.connect import connect, describe
-from hairproxy.net.tls import ClientTls
-from hairproxy.net.wire import Wire
+from hairproxy.http.connect import connect, describe
+from hairproxy.http.tls import ClientTls
+from hairproxy.http.wire import Wire
 from hairproxy.runtime import Deadline, Reactor, log, spawn, warn_once
 
 ANSWER_SECONDS = 1

@@ -10,8 +10,8 @@ from hairproxy.fleet.ledger import RedisLedger
 from hairproxy.fleet.link import Link
 from hairproxy.fleet.permits import SharedPermits
 from hairproxy.runtime import Reactor, Timer, spawn
-from hairproxy.upstream.registry import Registry
-from hairproxy.upstream.view import FleetView, Summary, summarise
+from hairproxy.scheduling.registry import Registry
+from hairproxy.scheduling.view import FleetView, Summary, summarise
 
 BEAT_SECONDS = 0.5
 PRESUMED_DEAD_SECONDS = 4

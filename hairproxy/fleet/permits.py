@@ -6,7 +6,7 @@ from collections.abc import Callable
 from hairproxy.errors import GatewayError
 from hairproxy.fleet.link import Link
 from hairproxy.runtime import spawn
-from hairproxy.upstream.worker import Slots
+from hairproxy.scheduling.worker import Slots
 
 # A lease outlasts its job's timeout by this much, and is renewed when only this much is left.
 MARGIN_SECONDS = 2

@@ -12,8 +12,8 @@ from hairproxy.config.schema import Config, as_list
 from hairproxy.config.values import ConfigError
 from hairproxy.gateway import backends
 from hairproxy.gateway.plan import Plan, needing_restart, prepare
-from hairproxy.images.library import Library
 from hairproxy.images.links import Links
+from hairproxy.images.store import ImageStore
 from hairproxy.jobs.desk import Desk
 from hairproxy.jobs.runner import Lane, Runner
 from hairproxy.observe.history import SAMPLE_SECONDS
@@ -21,15 +21,15 @@ from hairproxy.observe.recorder import Recorder
 from hairproxy.pipeline import Chain, Pipeline
 from hairproxy.routing import RouteTable
 from hairproxy.runtime import Reactor, Threads, Timer, log
+from hairproxy.scheduling.readiness import Readiness
+from hairproxy.scheduling.registry import Registry
+from hairproxy.scheduling.view import FleetView
+from hairproxy.scheduling.worker import Alone
+from hairproxy.spool import Spool
 from hairproxy.stages.breaker import Circuit
 from hairproxy.stages.cors import CorsPolicy
 from hairproxy.stages.ratelimit import Buckets
-from hairproxy.storage.shelf import Shelf
-from hairproxy.uploads import Spool
-from hairproxy.upstream.readiness import Readiness
-from hairproxy.upstream.registry import Registry
-from hairproxy.upstream.view import FleetView
-from hairproxy.upstream.worker import Alone
+from hairproxy.storage.asyncstore import AsyncStore
 
 
 class Gateway:
@@ -47,7 +47,7 @@ class Gateway:
         self.member = backends.fleet_member(reactor, config)
         self.registry = Registry(reactor, self.member.permits if self.member else Alone())
         self.readiness = Readiness(reactor, self.registry)
-        self.library = Library(reactor, backends.image_store(config), config.images)
+        self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
         self.spool = Spool(config.limits, Threads(reactor, "spool", 4))
         self.recorder = Recorder(reactor)
         self.keys = KeyRing(reactor)
@@ -65,7 +65,7 @@ class Gateway:
         runner = Runner(
             self.reactor,
             backends.job_ledger(self.reactor, config, self.member),
-            Shelf(self.reactor, backends.job_store(config), "jobs"),
+            AsyncStore(self.reactor, backends.job_store(config), "jobs"),
             self.spool,
             self._find_lane,
             self.recorder.job_ended,
@@ -88,7 +88,7 @@ class Gateway:
         self._apply(self.plan)
         self.recorder.start(self.config.tracing)
         try:
-            self.library.start()
+            self.image_store.start()
             if self.desk is not None:
                 self.desk.runner.start()
         except OSError as error:
@@ -102,7 +102,7 @@ class Gateway:
             await self.member.start(self.registry)
 
     async def stop(self) -> None:
-        for part in (self._sampler, self.registry, self.library, self.keys):
+        for part in (self._sampler, self.registry, self.image_store, self.keys):
             part.stop()
         if self.desk is not None:
             await self.desk.runner.stop()
@@ -139,7 +139,7 @@ class Gateway:
         self.plan = plan
         self.config = config = plan.config
         self.spool.limits = config.limits
-        self.library.configure(config.images)
+        self.image_store.configure(config.images)
         self.links = Links(config)
         self.cors = CorsPolicy(config.cors) if config.cors else None
         self.keys.configure(config.jwt, plan.key_set_trust, plan.keys if config.jwt else [])
@@ -159,7 +159,7 @@ class Gateway:
             self.verifier,
             self.spool,
             self.desk,
-            self.library,
+            self.image_store,
             self.links,
             self.recorder,
         )

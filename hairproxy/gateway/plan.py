@@ -12,8 +12,8 @@ from hairproxy.config.load import load
 from hairproxy.config.schema import Config, Tls, as_list
 from hairproxy.config.values import ConfigError
 from hairproxy.gateway.bypasses import bypasses
-from hairproxy.net.endpoints import Endpoint, parse_endpoint
-from hairproxy.net.tls import ClientTls
+from hairproxy.http.endpoints import Endpoint, parse_endpoint
+from hairproxy.http.tls import ClientTls
 
 FIXED_AT_START = (
     "reuse_port",

@@ -8,10 +8,10 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from hairproxy.exchange import Reply
 from hairproxy.gateway.core import Gateway
 from hairproxy.observe.metrics import CONTENT_TYPE
+from hairproxy.scheduling.pool import Pool
+from hairproxy.scheduling.view import FleetView
+from hairproxy.scheduling.worker import Worker
 from hairproxy.stages.breaker import STATES
-from hairproxy.upstream.pool import Pool
-from hairproxy.upstream.view import FleetView
-from hairproxy.upstream.worker import Worker
 
 
 def health(gateway: Gateway) -> Reply:
@@ -36,7 +36,7 @@ async def readiness(gateway: Gateway) -> Reply:
     if gateway.member is not None:
         parts["redis"] = gateway.member.link.up
     if any(route.offload for route in gateway.config.routes):
-        parts["image_store"] = gateway.library.shelf.trouble is None
+        parts["image_store"] = gateway.image_store.files.trouble is None
     body = {
         "ready": ready,
         "degraded": not all([*up.values(), *parts.values()]),
@@ -62,7 +62,7 @@ def _family(name: str, text: str, labels: str, rows: Iterable[tuple[object, ...]
 
 
 def _live(gateway: Gateway) -> Iterator[Metric]:
-    pools, library, now = gateway.registry.pools, gateway.library, gateway.reactor.seconds()
+    pools, image_store, now = gateway.registry.pools, gateway.image_store, gateway.reactor.seconds()
     for name, text, measure in (
         ("queue_length", "Requests waiting for a worker.", lambda pool: pool.waiting),
         ("workers", "Workers in the config.", lambda pool: len(pool.workers)),
@@ -79,11 +79,11 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
     ended = gateway.recorder.jobs_ended.items()
     yield _family("jobs_total", "Jobs that have run to an end.", "status", ended)
     for name, text, value in (
-        ("images_stored_total", "Images stored.", library.images_stored),
-        ("image_stored_bytes_total", "Bytes of images stored.", library.bytes_stored),
-        ("image_store_used_bytes", "Bytes of images kept.", library.usage.bytes),
-        ("image_store_free_bytes", "Free space for images.", library.shelf.free_bytes or 0),
-        ("image_store_up", "1 if images can be stored.", library.shelf.trouble is None),
+        ("images_stored_total", "Images stored.", image_store.images_stored),
+        ("image_stored_bytes_total", "Bytes of images stored.", image_store.bytes_stored),
+        ("image_store_used_bytes", "Bytes of images kept.", image_store.usage.bytes),
+        ("image_store_free_bytes", "Free space for images.", image_store.files.free_bytes or 0),
+        ("image_store_up", "1 if images can be stored.", image_store.files.trouble is None),
         ("upload_held_bytes", "Bytes of uploads in hand.", gateway.spool.total_bytes),
         ("log_lines_dropped_total", "Lines the log did not take.", gateway.recorder.log.dropped),
     ):
@@ -93,7 +93,7 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
 
 
 def state(gateway: Gateway) -> dict[str, object]:
-    view, library, now = gateway.view, gateway.library, gateway.reactor.seconds()
+    view, image_store, now = gateway.view, gateway.image_store, gateway.reactor.seconds()
     pools = gateway.registry.pools.values()
     return {
         "time": time.time(),
@@ -112,11 +112,11 @@ def state(gateway: Gateway) -> dict[str, object]:
         "queue": {"length": sum(map(view.queue_length, pools))},
         "breakers": {name: circuit.state(now) for name, circuit in gateway.circuits.items()},
         "storage": {
-            "images": library.usage.files,
-            "used_bytes": library.usage.bytes,
+            "images": image_store.usage.files,
+            "used_bytes": image_store.usage.bytes,
             "max_bytes": gateway.config.images.max_bytes,
-            "free_bytes": library.shelf.free_bytes,
-            "trouble": library.shelf.trouble,
+            "free_bytes": image_store.files.free_bytes,
+            "trouble": image_store.files.trouble,
             "upload_bytes": gateway.spool.total_bytes,
         },
         "jobs": _jobs(gateway),

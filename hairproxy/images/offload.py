@@ -8,12 +8,12 @@ from twisted.internet.task import deferLater
 
 from hairproxy.config.schema import Limits
 from hairproxy.exchange import Exchange, Header, Reply
+from hairproxy.http.call import BadReply, Call
 from hairproxy.images.edits import Unusable
-from hairproxy.images.library import Batch, Library
 from hairproxy.images.links import Links
 from hairproxy.images.rewriter import Rewriter, Rewritten
 from hairproxy.images.rules import RuleSet
-from hairproxy.net.call import BadReply, Call
+from hairproxy.images.store import Batch, ImageStore
 from hairproxy.streams import CHUNK_BYTES
 
 _JSON_TYPE = re.compile(rb"\s*[\w.+-]+/(?:[\w.+-]+\+)?json\s*(?:;|$)", re.IGNORECASE)
@@ -27,23 +27,25 @@ _OUTDATED = frozenset(
 class Offload:
     """With no rules it changes nothing, and only finds the reply's business code."""
 
-    def __init__(self, rules: RuleSet, library: Library, links: Links, limits: Limits) -> None:
+    def __init__(
+        self, rules: RuleSet, image_store: ImageStore, links: Links, limits: Limits
+    ) -> None:
         self.rewrites = bool(rules.rules)
         self._rules = rules
-        self._library = library
+        self._image_store = image_store
         self._links = links
         self._limits = limits
 
     def require_space(self) -> None:
         if self.rewrites:
-            self._library.shelf.require_space()
+            self._image_store.files.require_space()
 
     @staticmethod
     def can_read(call: Call) -> bool:
         return _JSON_TYPE.match(call.fields.get(b"content-type", b"")) is not None
 
     async def read(self, call: Call) -> "Offloaded":
-        batch = Batch(self._library)
+        batch = Batch(self._image_store)
         rewriter = Rewriter(self._rules, batch.new_image, self._limits.reply_text_bytes)
         clock = call.origin.reactor
         empty = True
@@ -54,7 +56,7 @@ class Offload:
                 for piece in inflater.feed(chunk) if inflater else (chunk,):
                     rewriter.feed(piece)
                     batch.send_if_large()
-                    if batch.shelf.congested:
+                    if batch.files.congested:
                         await _wait_for_disk(batch, call)
                     elif inflater and len(piece) == CHUNK_BYTES:
                         await deferLater(clock, 0)  # One chunk can inflate a thousandfold.
@@ -72,7 +74,7 @@ async def _wait_for_disk(batch: Batch, call: Call) -> None:
     """The time that the disk takes does not count against the worker."""
     clock = call.origin.reactor
     began = clock.seconds()
-    await batch.shelf.wait_for_room()
+    await batch.files.wait_for_room()
     if call.finish_by is not None:
         call.finish_by += clock.seconds() - began
 

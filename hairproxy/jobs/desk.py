@@ -10,8 +10,8 @@ from hairproxy.images.links import Links
 from hairproxy.jobs.record import URL_PREFIX, Job
 from hairproxy.jobs.runner import Runner
 from hairproxy.runtime import Reactor, Signal
+from hairproxy.scheduling.pool import Pool
 from hairproxy.streams import read_all
-from hairproxy.upstream.pool import Pool
 
 # A waiter also looks for itself this often, in case word of a change was lost.
 RECHECK_SECONDS = 3
@@ -128,7 +128,7 @@ class Desk:
         exchange.outcome = result.outcome
         reply = Reply(result.status, list(result.headers), result.body)
         if result.file is not None:
-            stream = await self.runner.shelf.open(result.file)
+            stream = await self.runner.files.open(result.file)
             if stream is None:
                 raise no_such_job()
             reply.body = await read_all(stream, GIB) if result.links else stream

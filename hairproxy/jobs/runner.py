@@ -10,15 +10,15 @@ from twisted.internet.task import deferLater
 from hairproxy.config.schema import KIB, Config, Jobs
 from hairproxy.errors import Cause, GatewayError, client_gone, internal_error
 from hairproxy.exchange import Exchange, Handler, Header, Reply, add_field
+from hairproxy.http.call import CallFailed
 from hairproxy.jobs import prefer
 from hairproxy.jobs.record import FILE_NAMES, Job, Ledger, Request, Result, Status, new_id
-from hairproxy.net.call import CallFailed
 from hairproxy.runtime import Reactor, Threads, Timer, log, spawn, warn_once
+from hairproxy.scheduling.pool import Pool
+from hairproxy.spool import Spool
+from hairproxy.storage.asyncstore import AsyncStore
 from hairproxy.storage.cleanup import sweep
-from hairproxy.storage.shelf import Shelf
 from hairproxy.streams import TooLong, Whole
-from hairproxy.uploads import Spool
-from hairproxy.upstream.pool import Pool
 
 INLINE_RESULT_BYTES = 2 * KIB
 TEND_SECONDS = 1
@@ -52,13 +52,13 @@ class Runner:
         self,
         reactor: Reactor,
         ledger: Ledger,
-        shelf: Shelf,
+        files: AsyncStore,
         spool: Spool,
         find_lane: Callable[[bytes], Lane | None],
         ended: Callable[[Exchange, int, Status], None],
     ) -> None:
         self.ledger = ledger
-        self.shelf = shelf
+        self.files = files
         self.held: dict[str, Held] = {}
         self.threads = Threads(reactor, "jobs", 2)
         self.stopping = False
@@ -73,10 +73,10 @@ class Runner:
     def configure(self, config: Config) -> None:
         assert config.jobs is not None
         self.settings, self._config = config.jobs, config
-        self.shelf.min_free_bytes = config.images.min_free_bytes
+        self.files.min_free_bytes = config.images.min_free_bytes
 
     def start(self) -> None:
-        self.shelf.start()
+        self.files.start()
         self.ledger.open()
         for timer in self._timers:
             timer.start(TEND_SECONDS)
@@ -92,7 +92,7 @@ class Runner:
                 held.exchange.hang_up()
 
     async def stop(self) -> None:
-        self.shelf.stop()
+        self.files.stop()
         await self.ledger.close()
 
     async def accept(
@@ -100,7 +100,7 @@ class Runner:
     ) -> tuple[Job, bool]:
         """Return the job once it is durable, and whether another request made it first."""
         lane.require_space()
-        self.shelf.require_space()
+        self.files.require_space()
         lane.pool.make_room(exchange.caller)
         headers = prefer.without_ours(exchange.headers)
         job = Job(
@@ -116,15 +116,15 @@ class Runner:
         lane.pool.reserved += 1
         try:
             if exchange.upload is not None:
-                await self.shelf.put(job.upload_file, exchange.upload.open())
+                await self.files.put(job.upload_file, exchange.upload.open())
             stored = await self.ledger.add(job)
         except GatewayError:
-            self.shelf.remove(job.upload_file)
+            self.files.remove(job.upload_file)
             raise
         finally:
             lane.pool.reserved -= 1
         if stored.id != job.id:
-            self.shelf.remove(job.upload_file)
+            self.files.remove(job.upload_file)
             return stored, True
         held = self._hold(job, headers, patient)
         held.exchange.trace = exchange.trace and exchange.trace.continued()
@@ -135,7 +135,7 @@ class Runner:
     async def cancel(self, job: Job) -> bool:
         cancelled = self._finished(job, "cancelled", None)
         if done := await self.ledger.replace(cancelled, only_if_queued=True):
-            await self.shelf.remove(job.upload_file)
+            await self.files.remove(job.upload_file)
         return done
 
     def _hold(self, job: Job, headers: list[Header], patient: bool) -> Held:
@@ -193,10 +193,10 @@ class Runner:
                 result = await self._refusal(exchange, internal_error())
             status: Status = "done" if result.outcome == "ok" else "failed"
             if await self._persist(self._finished(held.job, status, result)):
-                self.shelf.remove(held.job.upload_file)
+                self.files.remove(held.job.upload_file)
                 self._ended(exchange, result.status, status)
             elif result.file:
-                self.shelf.remove(result.file)
+                self.files.remove(result.file)
         finally:
             exchange.release()
             del self.held[held.job.id]
@@ -213,7 +213,7 @@ class Runner:
         name = f"{new_id()}.result"
         try:
             stream = Whole(body) if isinstance(body, bytes) else body
-            await self.shelf.put(name, stream, self._config.limits.reply_inflated_bytes)
+            await self.files.put(name, stream, self._config.limits.reply_inflated_bytes)
         except (CallFailed, TooLong) as error:
             exchange.detail = f"{exchange.worker}: {error}"
             raise GatewayError(Cause.RETRIES_SPENT, "the upstream's reply was cut") from None
@@ -247,9 +247,9 @@ class Runner:
             return GatewayError(Cause.RETRIES_SPENT, "the job was interrupted too often")
         while job.request.has_body and exchange.upload is None and not exchange.gone:
             try:
-                stream = await self.shelf.open(job.upload_file)
+                stream = await self.files.open(job.upload_file)
                 if stream is None:
-                    warn_once("job upload", f"an upload is missing from {self.shelf.store}")
+                    warn_once("job upload", f"an upload is missing from {self.files.store}")
                     return GatewayError(Cause.STORAGE, "the job's upload is lost")
                 exchange.upload = await self._spool.collect(stream)
             except GatewayError as error:
@@ -272,7 +272,7 @@ class Runner:
             while jobs := await self.ledger.expire(time.time()):
                 for job in jobs:
                     if job.result and job.result.file:
-                        await self.shelf.remove(job.result.file)
+                        await self.files.remove(job.result.file)
         except GatewayError:
             pass
 
@@ -281,10 +281,10 @@ class Runner:
         age = self.settings.wait_seconds + self.settings.keep_seconds + SWEEP_SECONDS
         try:
             await self.threads.run(
-                sweep, self.shelf.store, FILE_NAMES, time.time(), age, None, lambda: self.stopping
+                sweep, self.files.store, FILE_NAMES, time.time(), age, None, lambda: self.stopping
             )
         except OSError as error:
-            self.shelf.error(error)
+            self.files.error(error)
 
 
 def _request(exchange: Exchange, headers: list[Header]) -> Request:

@@ -8,8 +8,8 @@ import msgspec
 
 from hairproxy.exchange import Exchange
 from hairproxy.observe.requestlog import shown_path
-from hairproxy.upstream.pool import Pool
-from hairproxy.upstream.view import FleetView
+from hairproxy.scheduling.pool import Pool
+from hairproxy.scheduling.view import FleetView
 
 SAMPLE_SECONDS = 5
 SAMPLES = 3600 // SAMPLE_SECONDS

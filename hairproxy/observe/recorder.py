@@ -9,8 +9,8 @@ from hairproxy.exchange import Exchange, Span, random_hex
 from hairproxy.observe.history import History
 from hairproxy.observe.metrics import Metrics
 from hairproxy.observe.requestlog import RequestLog
-from hairproxy.upstream.attempt import Attempt
-from hairproxy.upstream.pool import Pool
+from hairproxy.scheduling.attempt import Attempt
+from hairproxy.scheduling.pool import Pool
 
 if TYPE_CHECKING:
     from hairproxy.observe.otlp import Exporter

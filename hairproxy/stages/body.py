@@ -4,8 +4,8 @@ from collections.abc import Awaitable
 
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Handler, Reply
+from hairproxy.spool import Spool
 from hairproxy.streams import Stream, TooLong
-from hairproxy.uploads import Spool
 
 
 def receive_body(spool: Spool, limit: int, following: Handler) -> Handler:

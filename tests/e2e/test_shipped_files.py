@@ -10,11 +10,11 @@ import sys
 import httpx
 from PIL import Image
 
+from hairproxy.api import parsing
 from hairproxy.config.load import WORKER_PATHS
 from hairproxy.config.schema import Limits
-from hairproxy.net import connection
+from hairproxy.http import connection
 from hairproxy.observe.metrics import SECONDS
-from hairproxy.web import parsing
 from tests.support.case import GROW, GatewayCase
 from tests.support.keys import Authority
 from tests.support.processes import BIN, ROOT, Process, free_port, until

@@ -1,0 +1,147 @@
+"""The public listener's Klein tree: the gateway's own paths, and under them the routes."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from klein import Klein
+from werkzeug.routing import BaseConverter
+
+from hairproxy.api.images import ImageFile
+from hairproxy.api.request import Request
+from hairproxy.api.site import Answer, Front, Router, require_method
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.exchange import Exchange, Reply
+from hairproxy.gateway import reports
+from hairproxy.gateway.core import Gateway
+from hairproxy.images import names
+from hairproxy.jobs import prefer, record
+from hairproxy.jobs.desk import Desk, no_such_job
+from hairproxy.observe.tracecontext import begin_trace
+from hairproxy.routing import readings
+from hairproxy.scheduling.headers import FORWARDING_PREFIXES
+
+READ = (b"GET", b"HEAD")
+# Proxies and CDNs that set none of the usual forwarding headers set one of these.
+_RELAYED = (*FORWARDING_PREFIXES, b"via", b"cf-connecting-ip", b"true-client-ip", b"x-client-ip")
+
+
+class _Rest(BaseConverter):
+    regex = ".*"
+    part_isolating = False
+    weight = 300
+
+
+class _JobId(BaseConverter):
+    regex = record.ID_PATTERN
+
+
+class PublicFront(Front):
+    def __init__(self, gateway: Gateway) -> None:
+        self._images = ImageFile(str(gateway.plan.config.static_dir), gateway)
+        app: Any = Klein()
+        app.url_map.converters.update(rest=_Rest, job=_JobId)
+        app.route("/healthz")(self.healthz)
+        app.route("/readyz")(self.readyz)
+        app.route("/gateway-health")(self.gateway_health)
+        app.route("/metrics")(self.metrics)
+        app.route(f"{names.URL_PREFIX}<rest:name>")(self.image)
+        if gateway.desk is not None:
+            app.route(f"{record.URL_PREFIX}<job:job_id>")(self.job)
+            app.route(f"{record.URL_PREFIX}<job:job_id>/result")(self.job_result)
+        app.route("/<rest:_>")(self.proxy)
+        super().__init__(gateway, Router(app, unmatched="proxy"))
+
+    def healthz(self, request: Request) -> Answer:
+        _own_path(request, "/healthz", *READ)
+        return Reply.json({"status": "ok"})
+
+    def readyz(self, request: Request) -> Answer:
+        _own_path(request, "/readyz", *READ)
+        return reports.readiness(self.gateway)
+
+    def gateway_health(self, request: Request) -> Answer:
+        _own_path(request, "/gateway-health", *READ)
+        return reports.health(self.gateway)
+
+    def metrics(self, request: Request) -> Answer:
+        exchange = request.exchange
+        peer = self.clients.address(exchange.peer)
+        relayed = any(name.startswith(_RELAYED) for name in exchange.fields)
+        if not self.gateway.config.metrics or relayed or not (peer and peer.internal):
+            raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
+        _own_path(request, "/metrics", *READ)
+        return reports.metrics(self.gateway)
+
+    def image(self, request: Request, name: str) -> Answer:
+        _own_path(request, f"{names.URL_PREFIX}<name>", *READ)
+        if not names.SERVED.fullmatch(name):
+            list(readings(request.exchange.path))  # A dot segment is a 400 here as anywhere.
+        return self._images.getChild(name, request)
+
+    async def job(self, request: Request, job_id: str) -> Reply:
+        _own_path(request, f"{record.URL_PREFIX}<id>", *READ, b"DELETE")
+        desk, job = await self._visible_job(request.exchange, job_id)
+        return await (desk.cancel(job) if request.method == b"DELETE" else desk.status(job))
+
+    async def job_result(self, request: Request, job_id: str) -> Reply:
+        _own_path(request, f"{record.URL_PREFIX}<id>/result", *READ)
+        desk, job = await self._visible_job(request.exchange, job_id)
+        return await desk.result(request.exchange, job)
+
+    async def _visible_job(self, exchange: Exchange, job_id: str) -> tuple[Desk, record.Job]:
+        """The job, if this client may see it, after any wait that it asked for."""
+        desk, verifier = self.gateway.desk, self.gateway.verifier
+        assert desk is not None
+        job = await desk.get(job_id)
+        exchange.numeric_errors = job.numeric_errors
+        if job.user is not None:
+            authorization = exchange.fields.get(b"authorization")
+            if verifier is None:
+                raise no_such_job()
+            identity = verifier.remembered(authorization) or await verifier.verify(authorization)
+            if identity.user != job.user:
+                raise no_such_job()
+        if exchange.method in READ:
+            job = await desk.wait(exchange, job, prefer.parse(exchange).wait_seconds)
+        return desk, job
+
+    def proxy(self, request: Request, _: str = "") -> Awaitable[Reply]:
+        exchange = request.exchange
+        match = self.gateway.routes.resolve(exchange.path)
+        exchange.route = match.name
+        exchange.numeric_errors = match.route.errors == "numeric"
+        exchange.public = not match.guard.token
+        exchange.websocket = request.head.wants_websocket and match.handler.tunnels
+        return match.handler.handle(exchange)
+
+    def dispatch(self, request: Request) -> None:
+        gateway, exchange = self.gateway, request.exchange
+        tracing = gateway.config.tracing
+        exchange.trace = begin_trace(exchange.fields, tracing.sample_ratio if tracing else None)
+        if gateway.cors is not None and (preflight := gateway.cors.preflight(exchange)):
+            request.answer(preflight)
+        else:
+            self.resource.render(request)
+
+    def refusal(self, exchange: Exchange, error: GatewayError) -> Reply:
+        config = self.gateway.config
+        if exchange.numeric_errors is None:
+            match = self.gateway.routes.find(exchange.path)
+            numeric = match.route.errors == "numeric" if match else config.unrouted_numeric
+            exchange.numeric_errors = numeric
+        # An <img> or a download cannot read a code out of a 200.
+        as_200 = config.numeric_errors_as_200 and not exchange.route.startswith(names.URL_PREFIX)
+        return exchange.refusal(error, as_200)
+
+    def decorate(self, exchange: Exchange, reply: Reply) -> None:
+        super().decorate(exchange, reply)
+        if self.gateway.cors is not None:
+            self.gateway.cors.decorate(exchange, reply)
+
+    def ended(self, exchange: Exchange, status: int) -> None:
+        self.gateway.recorder.request_ended(exchange, status)
+
+
+def _own_path(request: Request, pattern: str, *methods: bytes) -> None:
+    request.exchange.route = pattern
+    require_method(request, *methods)

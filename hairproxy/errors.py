@@ -1,12 +1,7 @@
-"""The failures that the gateway answers itself, and the two shapes that it gives them."""
+"""The failures that the gateway answers itself."""
 
 import math
 from enum import Enum
-
-import msgspec
-
-UNAVAILABLE_CODE = 1007
-UNAVAILABLE_MESSAGE = "后端服务暂不可用，请稍后重试"
 
 
 class Cause(Enum):
@@ -31,6 +26,7 @@ class Cause(Enum):
     NO_WORKER = "no_worker", 503, "GW_UPSTREAM_UNAVAILABLE"
     QUEUE_FULL = "queue_full", 503, "GW_UPSTREAM_UNAVAILABLE"
     QUEUE_TIMEOUT = "queue_timeout", 503, "GW_UPSTREAM_UNAVAILABLE"
+    WORKERS_BUSY = "workers_busy", 503, "GW_UPSTREAM_UNAVAILABLE"
     RETRIES_SPENT = "retries_spent", 503, "GW_UPSTREAM_UNAVAILABLE"
     REDIS_DOWN = "redis_down", 503, "GW_UPSTREAM_UNAVAILABLE"
     STORAGE = "storage_failed", 503, "GW_UPSTREAM_UNAVAILABLE"
@@ -44,20 +40,6 @@ class Cause(Enum):
         self.label = label
         self.status = status
         self.code = code
-
-
-# Clients of the numeric shape see all of these as one fixed 503 answer.
-POOL_UNAVAILABLE = frozenset(
-    {
-        Cause.NO_WORKER,
-        Cause.QUEUE_FULL,
-        Cause.QUEUE_TIMEOUT,
-        Cause.RETRIES_SPENT,
-        Cause.UPSTREAM_TIMEOUT,
-        Cause.REDIS_DOWN,
-        Cause.STOPPING,
-    }
-)
 
 
 class GatewayError(Exception):
@@ -78,34 +60,6 @@ class GatewayError(Exception):
             retry_after = 5
         self.retry_after = None if retry_after is None else max(1, math.ceil(retry_after))
 
-    def render(
-        self, request_id: str, numeric: bool
-    ) -> tuple[int, list[tuple[bytes, bytes]], bytes]:
-        """Return the status, headers and body of the answer."""
-        status, message, retry_after = self.cause.status, self.message, self.retry_after
-        body: dict[str, object]
-        if numeric:
-            if self.cause in POOL_UNAVAILABLE:
-                status, message, retry_after = 503, UNAVAILABLE_MESSAGE, retry_after or 5
-            body = {
-                "code": UNAVAILABLE_CODE,
-                "message": message,
-                "request_id": request_id,
-                "data": None,
-            }
-        else:
-            error = {"code": self.cause.code, "message": message, "request_id": request_id}
-            wait = {"retry_after": retry_after} if retry_after else {}
-            body = {"success": False, "error": {**error, **wait}}
-        headers = [(b"Content-Type", b"application/json"), (b"Cache-Control", b"no-store")]
-        if retry_after:
-            headers.append((b"Retry-After", b"%d" % retry_after))
-        return status, [*headers, *self.headers], msgspec.json.encode(body)
-
 
 def internal_error() -> GatewayError:
     return GatewayError(Cause.INTERNAL, "the gateway failed; its log has the details")
-
-
-def client_gone() -> GatewayError:
-    return GatewayError(Cause.CLIENT_GONE, "the client hung up")

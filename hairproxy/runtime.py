@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
@@ -13,6 +13,7 @@ from twisted.logger import Logger
 from twisted.python.failure import Failure
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 # Twisted has no type for "a reactor that provides all of its usual interfaces".
 Reactor: TypeAlias = Any
@@ -130,6 +131,20 @@ class Signal:
             waiter.callback(signalled)
 
 
+class Event(Generic[P]):
+    """Something that happens again and again, and those who are told each time."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[P, object]] = []
+
+    def listen(self, listener: Callable[P, object]) -> None:
+        self._listeners.append(listener)
+
+    def fire(self, *arguments: P.args, **options: P.kwargs) -> None:
+        for listener in self._listeners:
+            listener(*arguments, **options)
+
+
 class Shared(Generic[T]):
     """Lets everyone who asks while some work is running share that one run."""
 
@@ -152,6 +167,18 @@ class Shared(Generic[T]):
         waiters, self._waiters = self._waiters, []
         for waiter in waiters:
             waiter.callback(result)
+
+
+async def within(clock: IReactorTime, seconds: float, work: Deferred[T]) -> T:
+    """Wait for work that cannot be cancelled. Raise TimeoutError, and leave it, if it is late."""
+    outcome: list[T | Failure] = []
+    done = Signal(clock)
+    work.addBoth(outcome.append).addCallback(lambda _: done.fire())
+    if not outcome and not await done.wait(seconds):
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    if isinstance(result := outcome[0], Failure):
+        result.raiseException()
+    return result
 
 
 async def gather(*works: Coroutine[Any, Any, T]) -> list[T]:

@@ -15,17 +15,16 @@ from twisted.logger import ILogObserver
 from twisted.python import usage
 
 from hairproxy import process
-from hairproxy.admin.api import AdminFront
-from hairproxy.api.listener import Listener
-from hairproxy.api.public import PublicFront
-from hairproxy.api.site import Front
+from hairproxy.admin.api import AdminSite
+from hairproxy.api.public import PublicSite
+from hairproxy.api.site import GatewaySite
 from hairproxy.auth.keys import fetch_key_set
 from hairproxy.config.describe import describe_upstreams
 from hairproxy.config.values import ConfigError
-from hairproxy.errors import Cause, GatewayError
 from hairproxy.gateway.core import Gateway
 from hairproxy.gateway.plan import Plan, prepare
 from hairproxy.http.internals import report_failed_start
+from hairproxy.http.listener import Listener
 from hairproxy.observe.logwriter import LogWriter, outlet_for
 from hairproxy.runtime import Reactor, Timer, log, run_alone, spawn
 
@@ -74,16 +73,16 @@ class GatewayService(Service):
         self._twistd_options = twistd_options
         self._reactor = reactor
         self._gateway = gateway = Gateway(reactor, path, plan)
-        self._fronts: list[Front] = [PublicFront(gateway), AdminFront(gateway)]
+        self._sites: list[GatewaySite] = [PublicSite(gateway), AdminSite(gateway)]
         self._listeners = [
-            Listener(reactor, endpoint.bind(shared), front, context)
-            for front, endpoints, shared in (
-                (self._fronts[0], plan.public, plan.config.reuse_port),
-                (self._fronts[1], plan.admin, False),
+            Listener(reactor, endpoint.bind(shared), site, context)
+            for site, endpoints, shared in (
+                (self._sites[0], plan.public, plan.config.reuse_port),
+                (self._sites[1], plan.admin, False),
             )
             for endpoint, context in endpoints
         ]
-        gateway.on_applied.append(self._applied)
+        gateway.applied.listen(self._applied)
 
     def _applied(self) -> None:
         plan = self._gateway.plan
@@ -120,7 +119,7 @@ class GatewayService(Service):
     async def _listen(self) -> None:
         # With Twisted's own handler, a clean stop would end as a death by signal.
         signal.signal(signal.SIGTERM, lambda *_: self._reactor.callFromThread(self._terminate))
-        await self._gateway.join_fleet()
+        await self._gateway.deployment.start()
         if not self.running:
             return
         plan = self._gateway.plan
@@ -153,22 +152,21 @@ class GatewayService(Service):
         log.info("stopping: finishing the work in hand")
         for listener in self._listeners:
             listener.stop()
-        for front in self._fronts:
-            front.wind_down()
-        if gateway.desk is not None:
-            gateway.desk.wind_down()
+        for site in self._sites:
+            site.wind_down()
+        if gateway.jobs is not None:
+            gateway.jobs.wind_down()
         if not await self._idle_within(gateway.config.limits.stop_seconds):
             log.warn("limits.stop_seconds is up; cutting what is left")
-            for pool in gateway.registry.all_pools:
-                pool.refuse_waiting(GatewayError(Cause.STOPPING, "the gateway is stopping"))
-        for front in self._fronts:
-            front.close_all()
+            gateway.forwarder.refuse_waiting()
+        for site in self._sites:
+            site.close_all()
         await deferLater(self._reactor, STOP_POLL_SECONDS)
         await gateway.stop()
 
     async def _idle_within(self, seconds: float) -> bool:
         until = self._reactor.seconds() + seconds
-        while not (self._gateway.idle and all(front.idle for front in self._fronts)):
+        while not (self._gateway.idle and all(site.idle for site in self._sites)):
             if self._reactor.seconds() > until:
                 return False
             await deferLater(self._reactor, STOP_POLL_SECONDS)

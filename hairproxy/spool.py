@@ -1,134 +1,201 @@
-"""Request bodies, held so that they can be sent again: in memory up to a budget, then on disk."""
+"""Bodies that have to wait: in memory up to a shared budget, and beyond it in unnamed files."""
 
 import math
 import os
 import tempfile
-from typing import IO
+from collections import deque
+from collections.abc import Callable
+from typing import IO, TypeVar
 
 from twisted.internet.defer import Deferred
 
-from hairproxy.config.schema import Limits
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.runtime import Threads, warn_once
-from hairproxy.streams import CHUNK_BYTES, Stream, require_within
+from hairproxy.streams import CHUNK_BYTES, Stream, chunk_bytes, require_within
+
+T = TypeVar("T")
 
 # Smaller pieces are joined, so a body sent a byte at a time costs no more than its size.
 SMALL_PIECE = 16 * 1024
-IN_FLIGHT_BYTES = 16 << 20
 
 
 class Spool:
-    """The budget that all uploads share."""
+    """The budget that all uploads, or all replies, share."""
 
-    def __init__(self, limits: Limits, threads: Threads) -> None:
-        self.limits = limits
+    def __init__(self, contents: str, threads: Threads) -> None:
+        self.contents = contents
         self.threads = threads
-        self.total_bytes = 0
-        self.memory_bytes = 0
+        self.memory_bytes = self.total_bytes = 0
         self._collecting = 0
+        self.set_limits(0, 0)
 
-    @property
-    def read_bytes(self) -> int:
-        """Large reads are faster, but every upload may have one on its way to the disk."""
-        return min(max(IN_FLIGHT_BYTES // (self._collecting + 1), 4 * SMALL_PIECE), CHUNK_BYTES)
+    def set_limits(self, memory: int, total: int) -> None:
+        self.memory_limit, self._total_limit = memory, total
+
+    def has_room(self, size: int) -> bool:
+        return self.total_bytes + size <= self._total_limit
 
     def require_room(self, size: int) -> None:
-        if self.total_bytes + size > self.limits.upload_total_bytes:
-            raise GatewayError(Cause.OVERLOADED, "too many uploads are waiting; try again later")
+        if not self.has_room(size):
+            message = f"too many {self.contents} are waiting; try again later"
+            raise GatewayError(Cause.OVERLOADED, message)
 
-    async def collect(self, stream: Stream, limit: float = math.inf) -> "Upload":
-        upload = Upload(self)
+    async def collect(self, stream: Stream, limit: float = math.inf) -> "Spooled":
+        body = Spooled(self)
         self._collecting += 1
         try:
             require_within(stream.length or 0, limit)
             self.require_room(stream.length or 0)
-            while chunk := await stream.read():
-                require_within(upload.length + len(chunk), limit)
-                if writing := upload.append(chunk):
+            while chunk := await stream.read(chunk_bytes(self._collecting)):
+                require_within(body.length + len(chunk), limit)
+                if writing := body.append(chunk):
                     await writing
         except BaseException:
-            upload.release()
+            body.release()
             raise
         finally:
             self._collecting -= 1
             stream.close()
-        return upload
+        return body
 
 
-class Upload:
-    """One body: a head in memory, and a tail in an unnamed file if the budget ran out."""
+class Spooled:
+    """One body: a head in memory, and a tail in a file if the budget ran out."""
 
     def __init__(self, spool: Spool) -> None:
-        self.length = 0
-        self.pieces: list[bytes] = []
-        self.memory_bytes = 0
+        self.pieces: deque[bytes] = deque()
         self._spool = spool
-        self._file: IO[bytes] | None = None
+        self._memory_bytes = 0
+        self._file: _File | None = None
+        # The part of the file that is the tail, and all that has been charged for the file.
+        self._start = self._end = self._file_bytes = 0
+        self._writing = False
+
+    @property
+    def length(self) -> int:
+        return self._memory_bytes + self._end - self._start
 
     def append(self, chunk: bytes) -> Deferred[None] | None:
         """Add to the body. A Deferred that is returned must fire before the next call."""
         spool, size = self._spool, len(chunk)
         spool.require_room(size)
-        spilled = self.length > self.memory_bytes
-        spool.total_bytes += size
-        self.length += size
-        if spilled or spool.memory_bytes + size > spool.limits.upload_memory_bytes:
-            return spool.threads.run(self._write, chunk)
-        spool.memory_bytes += size
-        self.memory_bytes += size
+        if self._end or spool.memory_bytes + size > spool.memory_limit:
+            return self._append_to_file(chunk)
+        self._charge_memory(size)
         if self.pieces and len(self.pieces[-1]) + size <= SMALL_PIECE:
             self.pieces[-1] += chunk
         else:
             self.pieces.append(chunk)
         return None
 
-    def _write(self, chunk: bytes) -> None:
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            self._file.write(chunk)
-            self._file.flush()
-        except OSError as error:
-            warn_once("spool", f"cannot write uploads to {tempfile.gettempdir()}: {error}")
-            raise GatewayError(Cause.STORAGE, "the gateway cannot hold the upload") from error
+    def _append_to_file(self, chunk: bytes) -> Deferred[None]:
+        spool, end = self._spool, self._end + len(chunk)
+        spool.total_bytes += max(end - self._file_bytes, 0)
+        self._file_bytes = max(end, self._file_bytes)
+        self._file = file = self._file or _File(spool)
+        self._writing = True
+
+        def written(_: None) -> None:
+            if self._file is file:
+                self._end, self._writing = end, False
+
+        return file.write(chunk, self._end).addCallback(written)
+
+    def _charge_memory(self, size: int) -> None:
+        self._memory_bytes += size
+        self._spool.memory_bytes += size
+        self._spool.total_bytes += size
 
     def open(self) -> Stream:
+        """The whole body, which can be opened again."""
         return _Replay(self)
 
-    def read_tail(self, offset: int) -> Deferred[bytes]:
-        return self._spool.threads.run(self._read, self._file, offset)
+    async def read_tail(self, offset: int, size: int) -> bytes:
+        if self._file is None:
+            raise EOFError("the body was released")
+        return await self._file.read(offset, min(size, self._end - offset))
 
-    @staticmethod
-    def _read(file: IO[bytes] | None, offset: int) -> bytes:
-        if file is None or file.closed:
-            raise EOFError("the upload was released")
-        return os.pread(file.fileno(), CHUNK_BYTES, offset)
+    async def read(self, size: int = CHUNK_BYTES) -> bytes:
+        """Take the first piece out, so that the body serves as a queue."""
+        if self.pieces:
+            piece = self.pieces.popleft()
+            self._charge_memory(-len(piece))
+            return piece
+        if self._start == self._end:
+            return b""
+        piece = await self.read_tail(self._start, size)
+        self._start = min(self._start + len(piece), self._end)
+        if self._start == self._end and not self._writing:
+            self._start = self._end = 0
+        return piece
 
     def release(self) -> None:
-        self._spool.total_bytes -= self.length
-        self._spool.memory_bytes -= self.memory_bytes
-        self.length = self.memory_bytes = 0
-        self.pieces = []
+        self._charge_memory(-self._memory_bytes)
+        self._spool.total_bytes -= self._file_bytes
+        self._start = self._end = self._file_bytes = 0
+        self.pieces = deque()
         if self._file is not None:
-            # Closing frees the file's blocks, which can be slow; after a failed write it raises.
-            self._spool.threads.run(self._file.close).addErrback(lambda _: None)
+            self._file.close()
             self._file = None
+
+    close = release
 
 
 class _Replay:
-    def __init__(self, upload: Upload) -> None:
-        self.length: int | None = upload.length
-        self._upload = upload
-        self._pieces = iter(upload.pieces)
+    def __init__(self, body: Spooled) -> None:
+        self.length: int | None = body.length
+        self._body = body
+        self._pieces = iter(body.pieces)
+        self._left = body.length
         self._offset = 0
-        self._tail_bytes = upload.length - upload.memory_bytes
 
-    async def read(self) -> bytes:
+    async def read(self, size: int = CHUNK_BYTES) -> bytes:
         chunk = next(self._pieces, b"")
-        if not chunk and self._offset < self._tail_bytes:
-            chunk = await self._upload.read_tail(self._offset)
+        if not chunk and self._left:
+            chunk = await self._body.read_tail(self._offset, size)
             self._offset += len(chunk)
+        self._left -= len(chunk)
         return chunk
 
     def close(self) -> None:
         pass
+
+
+class _File:
+    """It is closed only once no thread uses it, or its descriptor could become another's."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._file: IO[bytes] | None = None
+        self._users = 1
+
+    def write(self, chunk: bytes, offset: int) -> Deferred[None]:
+        def write() -> None:
+            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            done = 0
+            while done < len(chunk):
+                done += os.pwrite(self._file.fileno(), memoryview(chunk)[done:], offset + done)
+
+        return Deferred.fromCoroutine(self._use(write))
+
+    async def read(self, offset: int, size: int) -> bytes:
+        file = self._file
+        assert file is not None
+        return await self._use(lambda: os.pread(file.fileno(), size, offset))
+
+    async def _use(self, work: Callable[[], T]) -> T:
+        self._users += 1
+        try:
+            return await self._spool.threads.run(work)
+        except OSError as error:
+            contents = self._spool.contents
+            warn_once("spool", f"cannot keep {contents} in {tempfile.gettempdir()}: {error}")
+            raise GatewayError(Cause.STORAGE, f"the gateway cannot hold {contents}") from error
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._users -= 1
+        if not self._users and self._file is not None:
+            # Closing frees the file's blocks, which can be slow.
+            self._spool.threads.run(self._file.close).addErrback(lambda _: None)

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl
 import msgspec
 from klein import Klein
 
-from hairproxy.api.request import Request
-from hairproxy.api.site import Answer, Front, Router, require_method
+from hairproxy.api.responder import Responder
+from hairproxy.api.site import GatewaySite, Handled, Router, require_method
 from hairproxy.auth.tokens import bearer_token
 from hairproxy.config.values import BaseUrl, ConfigError
 from hairproxy.errors import Cause, GatewayError
@@ -32,7 +32,7 @@ PAGE_HEADERS = (
 )
 
 
-class AdminFront(Front):
+class AdminSite(GatewaySite):
     def __init__(self, gateway: Gateway) -> None:
         folder = resources.files(__package__) / "page"
         self._page = {path: (folder / name).read_bytes() for path, (name, _) in PAGE.items()}
@@ -42,11 +42,12 @@ class AdminFront(Front):
         app.route("/api/state")(self.state)
         app.route("/api/history")(self.history)
         app.route("/api/reload")(self.reload)
+        app.route("/api/free")(self.free)
         app.route("/api/<any(drain, resume):action>")(self.set_drained)
         super().__init__(gateway, Router(app, unmatched="page"))
 
-    def dispatch(self, request: Request) -> None:
-        if request.exchange.path not in PAGE:
+    def dispatch(self, request: Responder) -> None:
+        if request.path not in PAGE:
             self._require_token(request.exchange)
         super().dispatch(request)
 
@@ -57,28 +58,27 @@ class AdminFront(Front):
         if not hmac.compare_digest(given, admin.token.value.encode()):
             raise GatewayError(Cause.INVALID_TOKEN, "the admin token is wrong")
 
-    def page(self, request: Request) -> Answer:
-        path = request.exchange.path
+    def page(self, request: Responder) -> Handled:
+        path = request.path
         if path not in PAGE:
             raise GatewayError(Cause.NOT_FOUND, "the admin API has no such path")
         require_method(request, b"GET", b"HEAD")
         return Reply(200, [(b"Content-Type", PAGE[path][1]), *PAGE_HEADERS], self._page[path])
 
-    def metrics(self, request: Request) -> Answer:
+    def metrics(self, request: Responder) -> Handled:
         require_method(request, b"GET")
         return reports.metrics(self.gateway)
 
-    async def state(self, request: Request) -> Reply:
+    async def state(self, request: Responder) -> Reply:
         require_method(request, b"GET")
-        if self.gateway.member is not None:
-            await self.gateway.member.beat()
+        await self.gateway.deployment.refresh_view()
         return Reply.json(reports.state(self.gateway))
 
-    def history(self, request: Request) -> Answer:
+    def history(self, request: Responder) -> Handled:
         require_method(request, b"GET")
         return Reply.json(self.gateway.recorder.history.as_json())
 
-    async def reload(self, request: Request) -> Reply:
+    async def reload(self, request: Responder) -> Reply:
         require_method(request, b"POST")
         try:
             await self.gateway.reload()
@@ -86,14 +86,20 @@ class AdminFront(Front):
             raise GatewayError(Cause.BAD_REQUEST, f"nothing changed: {error}") from None
         return Reply.json({"reloaded": True})
 
-    async def set_drained(self, request: Request, action: str) -> Reply:
+    async def set_drained(self, request: Responder, action: str) -> Reply:
         require_method(request, b"POST")
         url = self._worker_url(await _named_worker(request.exchange))
         await self.gateway.set_drained(url, action == "drain")
         return Reply.json({"worker": url, "drained": action == "drain"})
 
+    async def free(self, request: Responder) -> Reply:
+        require_method(request, b"POST")
+        url = self._worker_url(await _named_worker(request.exchange))
+        return Reply.json({"worker": url, "freed": await self.gateway.deployment.free_stuck(url)})
+
     def _worker_url(self, given: str) -> str:
-        known = [one.url for pool in self.gateway.registry.pools.values() for one in pool.workers]
+        pools = self.gateway.registry.pools.values()
+        known = [one.url for pool in pools for one in [*pool.workers, *pool.leaving]]
         try:
             url = str(BaseUrl.parse(given))
         except ValueError as error:
@@ -109,7 +115,7 @@ class _Named(msgspec.Struct):
 
 async def _named_worker(exchange: Exchange) -> str:
     if exchange.incoming is None:
-        return dict(parse_qsl(exchange.query.decode("latin-1"))).get("worker", "")
+        return dict(parse_qsl(exchange.request.query.decode("latin-1"))).get("worker", "")
     try:
         body = await read_all(exchange.incoming, MAX_BODY_BYTES)
         return msgspec.json.decode(body, type=_Named).worker

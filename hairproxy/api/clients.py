@@ -2,12 +2,13 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from hairproxy.config.values import Network
-from hairproxy.exchange import Exchange
+from hairproxy.exchange import Request
+from hairproxy.http.parsing import Head
 from hairproxy.images.names import random_uuid
 
 UNIX_PEER = "unix"
@@ -47,23 +48,37 @@ class Clients:
         trusted = any(address in network for network in self._trusted)
         return Address(text, client, trusted, address.is_private)
 
-    def identify(self, exchange: Exchange, peer_host: str, secure: bool) -> None:
-        fields = exchange.fields
+    def request(
+        self, head: Head, peer_host: str, secure: bool, own_host: Callable[[], bytes]
+    ) -> Request:
+        """Its `host` is empty if the client gave none that can be used."""
+        fields = head.fields
         given = fields.get(b"x-request-id")
-        exchange.id = given.decode() if given and _SANE_ID.fullmatch(given) else random_uuid("4")
-        peer = self.address(peer_host)
-        assert peer is not None
-        exchange.peer, exchange.client, exchange.trusted = peer.text, peer.client, peer.trusted
-        host = fields.get(b"host", b"")
-        exchange.scheme = b"https" if secure else b"http"
+        peer = client = self.address(peer_host)
+        assert peer is not None and client is not None
+        host = fields.get(b"host", b"") if head.http_11 or b"host" in fields else own_host()
+        scheme = b"https" if secure else b"http"
         if peer.trusted:
             if chain := fields.get(b"x-forwarded-for"):
-                exchange.client = self._first_untrusted(chain, peer).client
-            if scheme := fields.get(b"x-forwarded-proto"):
-                exchange.scheme = b"https" if _first(scheme).lower() == b"https" else b"http"
+                client = self._first_untrusted(chain, peer)
+            if forwarded := fields.get(b"x-forwarded-proto"):
+                scheme = b"https" if _first(forwarded).lower() == b"https" else b"http"
             if forwarded := fields.get(b"x-forwarded-host"):
                 host = _first(forwarded)
-        exchange.host = host if _HOST.fullmatch(host) else b""
+        return Request(
+            id=given.decode() if given and _SANE_ID.fullmatch(given) else random_uuid("4"),
+            method=head.method,
+            target=head.target,
+            headers=head.headers,
+            peer=peer.text,
+            client=client.client,
+            trusted=peer.trusted,
+            scheme=scheme,
+            host=host if _HOST.fullmatch(host) else b"",
+            has_body=head.framing is not None,
+            route="none",
+            identity=[],
+        )
 
     def _first_untrusted(self, chain: bytes, nearest: Address) -> Address:
         """Going from the right: whatever stands further left, the client may have made up."""

@@ -43,7 +43,7 @@ class ImageFile(static.File):
 
     async def _reply(self, exchange: Exchange) -> Reply:
         name = self.basename()
-        valid_for = self._gateway.links.seconds_valid(name, exchange.query, time.time())
+        valid_for = self._gateway.links.seconds_valid(name, exchange.request.query, time.time())
         body = await self._gateway.image_store.files.open(name)
         if body is None:
             raise _no_such_image()

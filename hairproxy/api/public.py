@@ -4,21 +4,23 @@ from collections.abc import Awaitable
 from typing import Any
 
 from klein import Klein
+from msgspec.structs import replace
 from werkzeug.routing import BaseConverter
 
 from hairproxy.api.images import ImageFile
-from hairproxy.api.request import Request
-from hairproxy.api.site import Answer, Front, Router, require_method
+from hairproxy.api.responder import Responder
+from hairproxy.api.site import GatewaySite, Handled, Router, require_method
+from hairproxy.drivers.headers import FORWARDING_PREFIXES
+from hairproxy.envelopes import error_reply
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway import reports
 from hairproxy.gateway.core import Gateway
 from hairproxy.images import names
 from hairproxy.jobs import prefer, record
-from hairproxy.jobs.desk import Desk, no_such_job
-from hairproxy.observe.tracecontext import begin_trace
+from hairproxy.jobs.api import JobApi, no_such_job
 from hairproxy.routing import readings
-from hairproxy.scheduling.headers import FORWARDING_PREFIXES
+from hairproxy.trace import begin_trace
 
 READ = (b"GET", b"HEAD")
 # Proxies and CDNs that set none of the usual forwarding headers set one of these.
@@ -35,9 +37,9 @@ class _JobId(BaseConverter):
     regex = record.ID_PATTERN
 
 
-class PublicFront(Front):
+class PublicSite(GatewaySite):
     def __init__(self, gateway: Gateway) -> None:
-        self._images = ImageFile(str(gateway.plan.config.static_dir), gateway)
+        self._images = ImageFile(str(gateway.config.static_dir), gateway)
         app: Any = Klein()
         app.url_map.converters.update(rest=_Rest, job=_JobId)
         app.route("/healthz")(self.healthz)
@@ -45,54 +47,54 @@ class PublicFront(Front):
         app.route("/gateway-health")(self.gateway_health)
         app.route("/metrics")(self.metrics)
         app.route(f"{names.URL_PREFIX}<rest:name>")(self.image)
-        if gateway.desk is not None:
+        if gateway.jobs is not None:
             app.route(f"{record.URL_PREFIX}<job:job_id>")(self.job)
             app.route(f"{record.URL_PREFIX}<job:job_id>/result")(self.job_result)
         app.route("/<rest:_>")(self.proxy)
         super().__init__(gateway, Router(app, unmatched="proxy"))
 
-    def healthz(self, request: Request) -> Answer:
+    def healthz(self, request: Responder) -> Handled:
         _own_path(request, "/healthz", *READ)
         return Reply.json({"status": "ok"})
 
-    def readyz(self, request: Request) -> Answer:
+    def readyz(self, request: Responder) -> Handled:
         _own_path(request, "/readyz", *READ)
         return reports.readiness(self.gateway)
 
-    def gateway_health(self, request: Request) -> Answer:
+    def gateway_health(self, request: Responder) -> Handled:
         _own_path(request, "/gateway-health", *READ)
         return reports.health(self.gateway)
 
-    def metrics(self, request: Request) -> Answer:
+    def metrics(self, request: Responder) -> Handled:
         exchange = request.exchange
-        peer = self.clients.address(exchange.peer)
+        peer = self.clients.address(exchange.request.peer)
         relayed = any(name.startswith(_RELAYED) for name in exchange.fields)
         if not self.gateway.config.metrics or relayed or not (peer and peer.internal):
             raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
         _own_path(request, "/metrics", *READ)
         return reports.metrics(self.gateway)
 
-    def image(self, request: Request, name: str) -> Answer:
+    def image(self, request: Responder, name: str) -> Handled:
         _own_path(request, f"{names.URL_PREFIX}<name>", *READ)
         if not names.SERVED.fullmatch(name):
-            list(readings(request.exchange.path))  # A dot segment is a 400 here as anywhere.
+            list(readings(request.path))  # A dot segment is a 400 here as anywhere.
         return self._images.getChild(name, request)
 
-    async def job(self, request: Request, job_id: str) -> Reply:
+    async def job(self, request: Responder, job_id: str) -> Reply:
         _own_path(request, f"{record.URL_PREFIX}<id>", *READ, b"DELETE")
-        desk, job = await self._visible_job(request.exchange, job_id)
-        return await (desk.cancel(job) if request.method == b"DELETE" else desk.status(job))
+        jobs, job = await self._visible_job(request.exchange, job_id)
+        return await (jobs.cancel(job) if request.method == b"DELETE" else jobs.status(job))
 
-    async def job_result(self, request: Request, job_id: str) -> Reply:
+    async def job_result(self, request: Responder, job_id: str) -> Reply:
         _own_path(request, f"{record.URL_PREFIX}<id>/result", *READ)
-        desk, job = await self._visible_job(request.exchange, job_id)
-        return await desk.result(request.exchange, job)
+        jobs, job = await self._visible_job(request.exchange, job_id)
+        return await jobs.result(request.exchange, job)
 
-    async def _visible_job(self, exchange: Exchange, job_id: str) -> tuple[Desk, record.Job]:
+    async def _visible_job(self, exchange: Exchange, job_id: str) -> tuple[JobApi, record.Job]:
         """The job, if this client may see it, after any wait that it asked for."""
-        desk, verifier = self.gateway.desk, self.gateway.verifier
-        assert desk is not None
-        job = await desk.get(job_id)
+        jobs, verifier = self.gateway.jobs, self.gateway.verifier
+        assert jobs is not None
+        job = await jobs.get(job_id)
         exchange.numeric_errors = job.numeric_errors
         if job.user is not None:
             authorization = exchange.fields.get(b"authorization")
@@ -101,23 +103,25 @@ class PublicFront(Front):
             identity = verifier.remembered(authorization) or await verifier.verify(authorization)
             if identity.user != job.user:
                 raise no_such_job()
-        if exchange.method in READ:
-            job = await desk.wait(exchange, job, prefer.parse(exchange).wait_seconds)
-        return desk, job
+        if exchange.request.method in READ:
+            job = await jobs.wait(exchange, job, prefer.parse(exchange).wait_seconds)
+        return jobs, job
 
-    def proxy(self, request: Request, _: str = "") -> Awaitable[Reply]:
+    def proxy(self, request: Responder, _: str = "") -> Awaitable[Reply]:
         exchange = request.exchange
-        match = self.gateway.routes.resolve(exchange.path)
-        exchange.route = match.name
+        match = self.gateway.routes.resolve(request.path)
+        exchange.request = replace(exchange.request, route=match.name)
         exchange.numeric_errors = match.route.errors == "numeric"
         exchange.public = not match.guard.token
         exchange.websocket = request.head.wants_websocket and match.handler.tunnels
         return match.handler.handle(exchange)
 
-    def dispatch(self, request: Request) -> None:
+    def dispatch(self, request: Responder) -> None:
         gateway, exchange = self.gateway, request.exchange
         tracing = gateway.config.tracing
-        exchange.trace = begin_trace(exchange.fields, tracing.sample_ratio if tracing else None)
+        exchange.record.trace = begin_trace(
+            exchange.fields, tracing.sample_ratio if tracing else None
+        )
         if gateway.cors is not None and (preflight := gateway.cors.preflight(exchange)):
             request.answer(preflight)
         else:
@@ -126,15 +130,19 @@ class PublicFront(Front):
     def refusal(self, exchange: Exchange, error: GatewayError) -> Reply:
         config = self.gateway.config
         if exchange.numeric_errors is None:
-            match = self.gateway.routes.find(exchange.path)
+            match = self.gateway.routes.find(exchange.request.path)
             numeric = match.route.errors == "numeric" if match else config.unrouted_numeric
             exchange.numeric_errors = numeric
         # An <img> or a download cannot read a code out of a 200.
-        as_200 = config.numeric_errors_as_200 and not exchange.route.startswith(names.URL_PREFIX)
-        return exchange.refusal(error, as_200)
+        as_200 = config.numeric_errors_as_200 and not exchange.request.route.startswith(
+            names.URL_PREFIX
+        )
+        return error_reply(exchange, error, as_200)
 
     def decorate(self, exchange: Exchange, reply: Reply) -> None:
         super().decorate(exchange, reply)
+        if reply.links:
+            self.gateway.links.insert(reply, exchange.request.origin)
         if self.gateway.cors is not None:
             self.gateway.cors.decorate(exchange, reply)
 
@@ -142,6 +150,6 @@ class PublicFront(Front):
         self.gateway.recorder.request_ended(exchange, status)
 
 
-def _own_path(request: Request, pattern: str, *methods: bytes) -> None:
-    request.exchange.route = pattern
+def _own_path(request: Responder, pattern: str, *methods: bytes) -> None:
+    request.exchange.request = replace(request.exchange.request, route=pattern)
     require_method(request, *methods)

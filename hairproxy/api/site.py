@@ -11,29 +11,30 @@ from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Site
 from werkzeug.exceptions import HTTPException
 
-from hairproxy.api.channel import Channel
 from hairproxy.api.clients import UNIX_PEER, Clients
-from hairproxy.api.parsing import bad_request, to_origin_form
-from hairproxy.api.request import Request
+from hairproxy.api.responder import Responder
+from hairproxy.envelopes import error_reply
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway.core import Gateway
+from hairproxy.http.channel import Channel
+from hairproxy.http.parsing import bad_request
 from hairproxy.runtime import warn_once
 
 # This many connections over the cap are told why they are refused; any more are just closed.
 COURTESY_CONNECTIONS = 256
 
-Answer = Reply | Awaitable[Reply] | Resource
+Handled = Reply | Awaitable[Reply] | Resource
 
 
-def require_method(request: Request, *allowed: bytes) -> None:
+def require_method(request: Responder, *allowed: bytes) -> None:
     if request.method not in allowed:
         allow = ((b"Allow", b", ".join(allowed)),)
         raise GatewayError(Cause.WRONG_METHOD, "this path does not take that method", None, allow)
 
 
 class Router(KleinResource):
-    """Matches the path as it was sent, and takes an Answer from each handler.
+    """Matches the path as it was sent, and takes an Handled from each handler.
 
     Klein's own resource matches the decoded path, cancels a handler when its client hangs up
     even though a GPU is still busy, and ends a failed reply with HTML.
@@ -63,7 +64,7 @@ class Router(KleinResource):
         return NOT_DONE_YET
 
 
-class Front(Site):
+class GatewaySite(Site):
     """What the public and the admin listener have in common."""
 
     protocol: Any = Channel
@@ -75,14 +76,16 @@ class Front(Site):
         self.gateway = gateway
         self.stopping = False
         self.channels: set[Channel] = set()
-        gateway.on_applied.append(self._configure)
+        # How many replies are being streamed to clients.
+        self.relaying = 0
+        self._configure()
+        gateway.applied.listen(self._configure)
 
     def _configure(self) -> None:
         self.limits = self.gateway.config.limits
         self.clients = Clients(self.gateway.config.trusted_proxies)
 
     def connected(self, channel: Channel) -> bool:
-        """Return whether the connection is within the cap."""
         self.channels.add(channel)
         excess = len(self.channels) - self.limits.max_connections
         if excess > 0:
@@ -110,37 +113,36 @@ class Front(Site):
             elif channel.busy:
                 channel.wire.abort()
 
+    def identify(self, channel: Channel) -> Exchange:
+        peer, head = getattr(channel.getPeer(), "host", UNIX_PEER), channel.head
+        request = self.clients.request(
+            head, peer, channel.wire.secure, lambda: _own_authority(channel.getHost())
+        )
+        return Exchange(request, head.fields, self.reactor.seconds())
+
     def serve(self, channel: Channel, exchange: Exchange, refusal: GatewayError | None) -> None:
-        is_path = exchange.target.startswith(b"/")
-        if not is_path:
-            to_origin_form(exchange)
-            is_path = exchange.target.startswith(b"/")
-        request = Request(channel, exchange)
-        peer = getattr(channel.getPeer(), "host", UNIX_PEER)
-        self.clients.identify(exchange, peer, channel.wire.secure)
+        request, target = Responder(self, channel, exchange), exchange.request.target
         try:
             if refusal is not None:
                 raise refusal
             if not channel.admitted:
                 raise GatewayError(Cause.OVERLOADED, "the gateway has too many connections")
-            if not is_path or b"#" in exchange.target:
+            if not target.startswith(b"/") or b"#" in target:
                 raise bad_request("the target must be a path or an http URL, with no fragment")
-            if not exchange.host:
-                if channel.head.http_11 or b"host" in exchange.fields:
-                    raise bad_request("the Host header is missing or malformed")
-                exchange.host = _own_authority(channel.getHost())
+            if not exchange.request.host:
+                raise bad_request("the Host header is missing or malformed")
             self.dispatch(request)
         except Exception:
             request.fail(Failure())
 
-    def dispatch(self, request: Request) -> None:
+    def dispatch(self, request: Responder) -> None:
         self.resource.render(request)
 
     def refusal(self, exchange: Exchange, error: GatewayError) -> Reply:
-        return exchange.refusal(error, numeric_as_200=False)
+        return error_reply(exchange, error)
 
     def decorate(self, exchange: Exchange, reply: Reply) -> None:
-        reply.headers.append((b"X-Request-Id", exchange.id.encode()))
+        reply.headers.append((b"X-Request-Id", exchange.request.id.encode()))
 
     def ended(self, exchange: Exchange, status: int) -> None:
         pass

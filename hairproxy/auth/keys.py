@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from hairproxy.config.schema import Algorithm, Jwt, Tls
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.http.call import CallFailed
+from hairproxy.http.agent import Agent
 from hairproxy.http.client import fetch
-from hairproxy.http.connection import Origin
+from hairproxy.http.failures import CallFailed
 from hairproxy.http.tls import ClientTls
 from hairproxy.runtime import Deadline, Reactor, Shared, warn_once
 
@@ -117,11 +117,11 @@ async def fetch_key_set(reactor: Reactor, settings: Jwt, trust: ClientTls | None
     assert url is not None
     try:
         accept = [(b"Accept", b"application/json, application/jwk-set+json")]
-        origin = Origin(reactor, url, trust)
-        status, body = await fetch(origin, url.target, FETCH_SECONDS, accept)
+        agent = Agent(reactor, trust)
+        status, body = await fetch(agent, url.origin + url.target, FETCH_SECONDS, accept)
         # A slash at the end is usually a slip, but some servers need it.
         if status != 200 and url.target.endswith("/") and (bare := url.target.rstrip("/")):
-            status, body = await fetch(origin, bare, FETCH_SECONDS, accept)
+            status, body = await fetch(agent, url.origin + bare, FETCH_SECONDS, accept)
         if status != 200:
             hint = "; redirects are not followed" if 300 <= status < 400 else ""
             raise ValueError(f"it answers {status}{hint}")

@@ -14,7 +14,7 @@ from hairproxy.auth import claims as read
 from hairproxy.auth.keys import Key, KeyRing
 from hairproxy.config.schema import MIB, Jwt, as_list
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.exchange import Header
+from hairproxy.headers import Header
 
 CACHE_BYTES = 16 * MIB
 ENTRY_OVERHEAD_BYTES = 1000

@@ -9,14 +9,16 @@ from hairproxy.config import checks
 from hairproxy.config.describe import describe_routes, describe_upstreams
 from hairproxy.config.schema import Config
 from hairproxy.config.values import ConfigError, Url
+from hairproxy.drivers.access import Access
+from hairproxy.drivers.probe import probe
 from hairproxy.gateway import backends
 from hairproxy.gateway.plan import Plan, prepare
-from hairproxy.http.call import Call, CallFailed
-from hairproxy.http.connection import Origin
+from hairproxy.http.agent import Agent
+from hairproxy.http.client import touch
+from hairproxy.http.failures import CallFailed
 from hairproxy.images.names import new_name
 from hairproxy.runtime import Reactor, gather, run_alone
-from hairproxy.scheduling.monitor import CONNECT_CHECK, probe
-from hairproxy.scheduling.worker import Slots, Worker
+from hairproxy.scheduling.monitor import CONNECT_CHECK
 from hairproxy.storage.store import Store
 
 Verdict = tuple[bool, str]
@@ -55,9 +57,9 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
     async def try_worker(name: str, number: int) -> Verdict:
         upstream = config.upstreams[name]
         url = upstream.workers[number - 1]
-        origin = Origin(reactor, url, plan.trusts.get(upstream.tls))
-        worker = Worker(url, origin, Slots(str(url)), probed=True)
-        problem = (await probe(worker, upstream, upstream.health_check)).problem
+        problem = (
+            await probe(Access(reactor, upstream, plan.trusts.get(upstream.tls)), url)
+        ).problem
         return not problem, f"worker {number} {problem or 'answers'} ({url}, upstream {name})"
 
     async def try_key_set() -> Verdict:
@@ -69,17 +71,16 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
         return True, f"the key set answers; signing keys: {len(keys)}"
 
     async def try_redis() -> Verdict:
-        member = backends.fleet_member(reactor, config)
-        assert member is not None
-        link = member.link
-        link.on_state = lambda: None
+        from hairproxy.fleet.link import RedisLink
+
+        link = RedisLink(reactor, config)
         trouble = await link.examine()
         link.stop()
         return not trouble, f"{link} " + (f"fails: {trouble}" if trouble else "answers")
 
     async def try_collector(url: Url) -> Verdict:
         try:
-            await Call(Origin(reactor, url, None), b"", CONNECT_CHECK.timeout_seconds).touch()
+            await touch(Agent(reactor), url, CONNECT_CHECK.timeout_seconds)
         except CallFailed as failure:
             return False, f"the trace collector ({url}) does not answer: {failure}"
         return True, f"the trace collector ({url}) takes connections"

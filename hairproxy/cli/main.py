@@ -36,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     ):
         sub = command(name, remote.set_drained, text)
         sub.add_argument("worker", help="its URL")
+    sub = command("free", remote.free, "Give a worker's stuck slots back to the queue.")
+    sub.add_argument("worker", help="its URL")
     command("reload", remote.reload, "Make the running gateway read its config again.")
     command("schema", _schema, "Print the JSON Schema of the config file.", config=False)
     sub = command("token", _token, "Sign a development token, making a key pair if need be.", False)

@@ -43,6 +43,12 @@ def set_drained(options: argparse.Namespace) -> bool:
     return True
 
 
+def free(options: argparse.Namespace) -> bool:
+    answer = _call(options.config, "POST", "/api/free", {"worker": options.worker})
+    print(f"{answer['worker']}: stuck slots freed: {answer['freed']}")
+    return True
+
+
 def reload(options: argparse.Namespace) -> bool:
     _call(options.config, "POST", "/api/reload")
     print("reloaded")

@@ -6,11 +6,13 @@ from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from hairproxy.config import rulepaths
-from hairproxy.config.schema import Breaker, Config, Jwt, Route, Rule, Tls, as_list
+from hairproxy.config.schema import Breaker, Config, Jwt, Route, Rule, Tls, Upstream, as_list
 from hairproxy.config.values import BaseUrl
 
 PLACEHOLDER_PASSWORD = b"REPLACE_ME_ROTATE_PERIODICALLY"
 _PATH = re.compile(r"(?!.*(?://|/\.\.?(?:/|$)))/[^?#*\\\x00-\x1f]*")
+_HEADER_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_FRAMING_HEADERS = ("connection", "content-length", "transfer-encoding", "upgrade", "expect", "te")
 _KEY = re.compile(r"[\w$@:*-]+", re.ASCII)
 
 
@@ -53,10 +55,28 @@ def _upstream_faults(config: Config, shorthand: bool) -> Iterator[str]:
             if worker in seen:
                 yield f"{where}workers[{index}]: {worker} is listed twice"
             seen.add(worker)
+        yield from (f"{where}headers.{fault}" for fault in _header_faults(upstream))
         yield from _tls_faults(f"{where}tls", upstream.tls)
         breaker = upstream.breaker_settings
         if breaker and breaker.group and groups.setdefault(breaker.group, breaker) != breaker:
             yield f"{where}breaker: differs from another breaker in group {breaker.group}"
+
+
+def _header_faults(upstream: Upstream) -> Iterator[str]:
+    seen = set()
+    for name in upstream.headers:
+        lower = name.lower()
+        if not _HEADER_NAME.fullmatch(name):
+            # What was written here by mistake may be a whole header, secret and all.
+            start = re.split(r"[^\w.-]", name)[0]
+            yield f"{start}: a name has only letters, digits, - and _"
+        elif lower in _FRAMING_HEADERS:
+            yield f"{name}: the gateway sets this itself"
+        elif lower == "x-internal-token" and upstream.shared_password:
+            yield f"{name}: shared_password already sets this"
+        elif lower in seen:
+            yield f"{name}: the name is repeated"
+        seen.add(lower)
 
 
 def _tls_faults(where: str, tls: Tls) -> Iterator[str]:

@@ -35,7 +35,7 @@ WORKER_PATHS = (
     "/api/v1/hairline/generate",
 )
 WORKER_BODY_BYTES = 64 * MIB
-SHORTHAND_KEYS = ("shared_password", "health_check", "dispatch", "tls")
+SHORTHAND_KEYS = ("shared_password", "headers", "health_check", "dispatch", "tls")
 UNCAPPED_DEFAULTS = {
     "retry_on_failure": False,
     "request_timeout_seconds": 60,
@@ -96,6 +96,7 @@ def parse(written: dict[str, Any]) -> Config:
         upstreams["default"] = Upstream(
             workers=file.workers,
             shared_password=file.shared_password,
+            headers=file.headers,
             health_check=file.health_check,
             dispatch=replace(
                 file.dispatch, per_worker_concurrency=file.dispatch.per_worker_concurrency or 1

@@ -50,6 +50,7 @@ class Dispatch(Section, frozen=True):
     max_queue: Amount = 10000
     busy_statuses: list[Annotated[int, Meta(ge=400, le=599)]] = field(default_factory=list)
     on_disconnect: Literal["finish", "cancel"] = "finish"
+    stuck_seconds: Annotated[float, Meta(ge=0, le=366 * 86400)] = 900
 
 
 class Breaker(Section, frozen=True):
@@ -69,6 +70,7 @@ class Tls(Section, frozen=True):
 class Upstream(Section, frozen=True):
     workers: Workers
     shared_password: Secrets | None = None
+    headers: dict[str, Secret] = field(default_factory=dict)
     health_check: HealthCheck | None = None
     dispatch: Dispatch = field(default_factory=Dispatch)
     breaker: Breaker | bool | None = None
@@ -171,6 +173,8 @@ class Limits(Section, frozen=True):
     max_connections: Count = 20000
     upload_memory_bytes: Amount = 64 * MIB
     upload_total_bytes: Count = 16 * GIB
+    reply_memory_bytes: Amount = 16 * MIB
+    reply_total_bytes: Count = 16 * GIB
     reply_text_bytes: Count = 64 * MIB
     reply_inflated_bytes: Count = GIB
 
@@ -227,6 +231,7 @@ class ConfigFile(Settings, frozen=True, kw_only=True):
     upstreams: dict[str, Text | Upstream] = field(default_factory=dict)
     workers: Workers | None = None
     shared_password: Secrets | None = None
+    headers: dict[str, Secret] = field(default_factory=dict)
     health_check: HealthCheck | None = field(default_factory=HealthCheck)
     dispatch: Dispatch = field(default_factory=Dispatch)
     tls: Tls = Tls()

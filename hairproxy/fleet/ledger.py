@@ -4,16 +4,32 @@ from collections.abc import Callable
 from typing import Any
 
 from hairproxy.errors import GatewayError
-from hairproxy.fleet.link import Link
+from hairproxy.fleet.link import RedisLink, unreachable
 from hairproxy.jobs.record import Job, decode, encode
+from hairproxy.runtime import Event
 
 
 class RedisLedger:
-    def __init__(self, link: Link) -> None:
-        self.on_change: Callable[[str, str], None] = lambda job_id, status: None
-        self.on_amnesia: Callable[[], None] = lambda: None
+    def __init__(
+        self, link: RedisLink, reconnected: Event[[]], is_full: Callable[[], bool]
+    ) -> None:
+        self.changed: Event[str, str] = Event()
+        self.reconnected = reconnected
         self._link = link
+        self._is_full = is_full
         self._answer_lost = False
+        link.news.listen(self._hear)
+
+    @property
+    def full(self) -> bool:
+        return self._is_full()
+
+    def _hear(self, news: list[str]) -> None:
+        if news[0] == "job":
+            self.changed.fire(news[1], news[2])
+
+    def obstacle(self) -> GatewayError | None:
+        return None if self._link.up else unreachable()
 
     def open(self) -> None:
         pass
@@ -26,11 +42,10 @@ class RedisLedger:
         return await self._link.run("jobs", action, job.id, *fields, encode(job))
 
     async def add(self, job: Job) -> Job:
-        try:
-            return decode(await self._with_job("add", job))
-        except GatewayError:
-            self._answer_lost = True
-            raise
+        return decode(await self._with_job("add", job))
+
+    async def holds(self, job_id: str) -> bool:
+        return bool(await self._link.run("jobs", "holds", job_id))
 
     async def get(self, job_id: str) -> Job | None:
         record = await self._link.run("jobs", "get", job_id)

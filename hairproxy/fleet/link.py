@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import re
 import secrets
-from collections.abc import Callable
 from importlib import resources
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -19,7 +18,7 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.http.connect import connect, describe
 from hairproxy.http.tls import ClientTls
 from hairproxy.http.wire import Wire
-from hairproxy.runtime import Deadline, Reactor, log, spawn, warn_once
+from hairproxy.runtime import Deadline, Event, Reactor, log, spawn, warn_once
 
 ANSWER_SECONDS = 1
 RECONNECT_SECONDS = 0.2
@@ -42,14 +41,14 @@ def _script_commands() -> list[str]:
     return sorted(set(re.findall(r"'([A-Z]+)'", "".join(choices))))
 
 
-def _unreachable() -> GatewayError:
+def unreachable() -> GatewayError:
     return GatewayError(Cause.REDIS_DOWN, "the gateway's shared state is unavailable")
 
 
 class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
     """Gives up on the whole connection when Redis is silent while it owes an answer."""
 
-    def __init__(self, link: "Link") -> None:
+    def __init__(self, link: "RedisLink") -> None:
         super().__init__(charset=None, convertNumbers=False)
         self._link = link
         self._owed = 0
@@ -70,7 +69,7 @@ class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
 
     def replyReceived(self, reply: Any) -> None:
         if self._link.news_connection is self and isinstance(reply, list):
-            return self._link.on_news(reply[2].decode())
+            return self._link.news.fire(reply[2].decode().split(" "))
         self._owed -= 1
         if self._owed > 0 and self.connected:
             self._silence.after(ANSWER_SECONDS)
@@ -90,15 +89,16 @@ class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
         super().connectionLost(reason)
 
 
-class Link:
+class RedisLink:
     def __init__(self, reactor: Reactor, config: Config) -> None:
         assert config.redis is not None
         self.reactor = reactor
         self.instance = secrets.token_hex(8)
         self.up = False
         self.trouble: str | None = None
-        self.on_news: Callable[[str], None] = lambda news: None
-        self.on_state: Callable[[], None] = lambda: None
+        # The words of each announcement; and that the link has gone up or down.
+        self.news: Event[[list[str]]] = Event()
+        self.changed: Event[[]] = Event()
         self.news_connection: _Connection | None = None
         self._url = urlsplit(config.redis.value)
         self._prefix = config.redis_prefix
@@ -106,6 +106,8 @@ class Link:
         self._connections: list[_Connection] = []
         self._retry = Deadline(reactor, lambda: spawn(self.connect()))
         self._stopped = False
+        # Scripts are told which connection a call came on, to know one that is overtaken.
+        self._connections_made = 0
 
     def __str__(self) -> str:
         return f"Redis at {self._url.netloc.rpartition('@')[2]}"
@@ -117,9 +119,19 @@ class Link:
 
     def run(self, script: str, *arguments: object) -> Deferred[Any]:
         if not self.up:
-            return fail(_unreachable())
-        command = ("EVALSHA", _DIGESTS[script], 0, self._prefix, self.instance, *arguments)
-        return self._connections[0].ask(*command).addErrback(self._failed)
+            return fail(unreachable())
+        return self._evaluate(self._connections[0], script, *arguments).addErrback(self._failed)
+
+    def _evaluate(self, connection: _Connection, script: str, *arguments: object) -> Deferred[Any]:
+        caller = f"{self.instance} {self._connections_made}"
+        return connection.ask("EVALSHA", _DIGESTS[script], 0, self._prefix, caller, *arguments)
+
+    async def take_token(self, key: str, per_second: float, burst: int) -> float | None:
+        """From the fleet's bucket. Return the wait, or None if Redis cannot say."""
+        if self.up:
+            with contextlib.suppress(GatewayError):
+                return int(await self.run("bucket", key, repr(per_second), burst)) / 1e6
+        return None
 
     async def examine(self) -> str | None:
         """Connect, and return what would keep the gateway from working with this Redis."""
@@ -127,6 +139,10 @@ class Link:
         with contextlib.suppress(GatewayError):
             if refused := await self.run("check", *_script_commands()):
                 return f"it refuses {b', '.join(refused).decode()} in a script"
+            try:
+                await self._connections[0].ask("SET", f"{self._prefix}write-check", 1, "PX", 1000)
+            except txredisapi.RedisError as error:
+                return str(error)
             # A cluster may take the keys above and refuse others. Not every user may ask this.
             with contextlib.suppress(txredisapi.RedisError):
                 if b"cluster_enabled:1" in await self._connections[0].ask("INFO", "cluster"):
@@ -135,17 +151,22 @@ class Link:
 
     def _failed(self, failure: Failure) -> None:
         if failure.check(txredisapi.ResponseError):
-            # Out of memory, read-only, scripts flushed: connecting afresh finds out which.
+            if "OOM " in failure.getErrorMessage():
+                warn_once("redis full", f"{self} has reached maxmemory, and takes no new jobs")
+                raise GatewayError(Cause.STORAGE, "the gateway cannot store jobs at present")
+            # Read-only, or scripts flushed: connecting afresh finds out which.
             self._go_down(failure.getErrorMessage())
-        raise _unreachable()
+        raise unreachable()
 
     async def connect(self) -> None:
         try:
             commands = await self._open()
             for text in _SCRIPTS.values():
                 await commands.ask("SCRIPT", "LOAD", text)
-            await commands.ask("EVALSHA", _DIGESTS["check"], 0, self._prefix, self.instance)
-            await commands.ask("SET", f"{self._prefix}write-check", 1, "PX", 1000)
+            self._connections_made += 1
+            await self._evaluate(commands, "check")
+            # A replica refuses this write, and a Redis that is full does not.
+            await commands.ask("DEL", f"{self._prefix}write-check")
             news = await self._open()
             await news.ask("SUBSCRIBE", f"{self._prefix}news")
         except txredisapi.ConnectionError:
@@ -156,7 +177,7 @@ class Link:
             return self._go_down("the connection closed")
         self.news_connection, self.up, self.trouble = news, True, None
         log.info("connected to {redis}", redis=str(self))
-        return self.on_state()
+        return self.changed.fire()
 
     async def _open(self) -> _Connection:
         url = self._url
@@ -186,4 +207,4 @@ class Link:
         if not self._stopped:
             warn_once("redis", f"cannot use {self}: {trouble}")
             self._retry.after(RECONNECT_SECONDS)
-            self.on_state()
+            self.changed.fire()

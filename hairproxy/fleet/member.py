@@ -1,16 +1,17 @@
 """This instance as a member of the fleet: its heartbeat, and what it knows of the others."""
 
-import contextlib
-
 import msgspec
 
 from hairproxy.config.schema import Config
 from hairproxy.errors import GatewayError
 from hairproxy.fleet.ledger import RedisLedger
-from hairproxy.fleet.link import Link
+from hairproxy.fleet.link import RedisLink
 from hairproxy.fleet.permits import SharedPermits
-from hairproxy.runtime import Reactor, Timer, spawn
+from hairproxy.runtime import Event, Reactor, Timer, spawn
+from hairproxy.scheduling.monitor import Probe
 from hairproxy.scheduling.registry import Registry
+from hairproxy.scheduling.slots import BY_OPERATOR
+from hairproxy.scheduling.times import JobTimes
 from hairproxy.scheduling.view import FleetView, Summary, summarise
 
 BEAT_SECONDS = 0.5
@@ -18,22 +19,26 @@ PRESUMED_DEAD_SECONDS = 4
 
 
 class Member:
-    registry: Registry
-
-    def __init__(self, reactor: Reactor, config: Config) -> None:
-        self.link = Link(reactor, config)
+    def __init__(self, reactor: Reactor, config: Config, probe: Probe) -> None:
+        self.link = RedisLink(reactor, config)
         self.permits = SharedPermits(self.link)
-        self.ledger = RedisLedger(self.link)
+        self.registry = Registry(reactor, self.permits, JobTimes(), probe)
         self.view = FleetView()
+        self._reconnected: Event[[]] = Event()
         self._timer = Timer(reactor, self.beat)
         self._epoch = ""
-        self._was_up = False
-        self.link.on_news = self._hear
-        self.link.on_state = self._link_changed
+        self._was_up = self._full = False
+        self.link.news.listen(self._hear)
+        self.link.changed.listen(self._link_changed)
 
-    async def start(self, registry: Registry) -> None:
+    def ledger(self) -> RedisLedger:
+        return RedisLedger(self.link, self._reconnected, lambda: self._full)
+
+    def prepare(self) -> None:
+        pass
+
+    async def start(self) -> None:
         """Return after the first try at connecting, whether or not it worked."""
-        self.registry = registry
         self._timer.start(BEAT_SECONDS, now=False)
         await self.link.connect()
 
@@ -42,15 +47,18 @@ class Member:
         await self.beat(leaving=True)
         self.link.stop()
 
-    async def take_token(self, key: str, per_second: float, burst: int) -> float | None:
-        if self.link.up:
-            with contextlib.suppress(GatewayError):
-                return int(await self.link.run("bucket", key, repr(per_second), burst)) / 1e6
-        return None
+    async def refresh_view(self) -> None:
+        await self.beat()
 
     async def set_drained(self, url: str, drained: bool) -> None:
         await self.link.run("drain", url, int(drained))
         await self.beat()
+
+    async def free_stuck(self, url: str) -> int:
+        await self.beat()
+        elsewhere = [job for other in self.view.others for job in other.jobs.get(url, ())]
+        stuck = len(self.registry.slots_at(url).stuck) + sum(bool(job.stuck) for job in elsewhere)
+        return stuck + int(await self.link.run("free", url, 1))
 
     def _link_changed(self) -> None:
         if self.link.up:
@@ -60,18 +68,18 @@ class Member:
             self.view = FleetView()
         self.registry.review()
 
-    def _hear(self, news: str) -> None:
-        match news.split(" "):
+    def _hear(self, news: list[str]) -> None:
+        match news:
             case ["freed", url]:
                 self.permits.freed(url)
-            case ["job", job_id, status]:
-                self.ledger.on_change(job_id, status)
+            case ["free", url] if url in self.registry.slots:
+                self.registry.slots[url].free_stuck(BY_OPERATOR)
             case ["drained"]:
                 spawn(self.beat())
 
     async def beat(self, returned: bool = False, leaving: bool = False) -> None:
         registry = self.registry
-        all_slots = [one for one in registry.slots.values() if one.wakers or one.running]
+        all_slots = [one for one in registry.slots.values() if one.wakers or one.leases]
         report = {
             "returned": returned,
             "leaving": leaving,
@@ -87,9 +95,10 @@ class Member:
             answer = await self.link.run("beat", msgspec.json.encode(report))
         except GatewayError:
             return
-        epoch, settling, counts, drained, others = answer
+        epoch, settling, counts, drained, others, full = answer
+        self._full = bool(full)
         if returned or self._epoch not in ("", epoch.decode()):
-            self.ledger.on_amnesia()
+            self._reconnected.fire()
         self._epoch = epoch.decode()
         self.view = FleetView(
             {one.url: count for one, count in zip(all_slots, counts, strict=True)},
@@ -98,5 +107,5 @@ class Member:
         registry.set_drained({url.decode() for url in drained})
         # Nobody announces a lease that lapses, or the end of settling.
         for one, count in zip(all_slots, counts, strict=True):
-            if not settling and count < one.semaphore.limit:
+            if not settling and count < one.limit:
                 self.permits.freed(one.url)

@@ -1,37 +1,32 @@
 """Leases in Redis, which hold a worker's cap across instances on top of the local semaphore."""
 
 import itertools
-from collections.abc import Callable
 
 from hairproxy.errors import GatewayError
-from hairproxy.fleet.link import Link
+from hairproxy.fleet.link import RedisLink
 from hairproxy.runtime import spawn
-from hairproxy.scheduling.worker import Slots
+from hairproxy.scheduling.slots import Lease, Slots
 
-# A lease outlasts its job's timeout by this much, and is renewed when only this much is left.
+# In Redis a lease outlasts its job's plausible end by this much. Each heartbeat renews it.
 MARGIN_SECONDS = 2
 
 
-class _Lease:
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self.expires: float | None = None  # None until it is granted.
-
-
-class _Seat:
+class _Claims:
     """This instance's dealings over one worker."""
 
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
-        self.leases: dict[str, _Lease] = {}
+        # What Redis calls each lease; the permit that is asked for; and one granted but not used.
+        self.tokens: dict[Lease, str] = {}
+        self.asking: str | None = None
         self.unused: str | None = None
-        self.asking = self.in_line = self.freed_meanwhile = False
+        self.in_line = self.freed_meanwhile = False
 
 
 class SharedPermits:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: RedisLink) -> None:
         self._link = link
-        self._seats: dict[str, _Seat] = {}
+        self._claims: dict[str, _Claims] = {}
         self._numbers = itertools.count()
 
     @property
@@ -39,50 +34,51 @@ class SharedPermits:
         return self._link.trouble is None
 
     def at_hand(self, slots: Slots) -> bool:
-        return slots.url in self._seats and self._seats[slots.url].unused is not None
+        return slots.url in self._claims and self._claims[slots.url].unused is not None
 
-    def ask(self, slots: Slots, timeout: float) -> bool:
-        seat = self._seats.get(slots.url) or self._seats.setdefault(slots.url, _Seat(slots))
-        if self._link.up and not seat.asking and not seat.in_line:
-            spawn(self._ask(seat, timeout))
-        return seat.asking
+    def _claims_on(self, slots: Slots) -> _Claims:
+        return self._claims.get(slots.url) or self._claims.setdefault(slots.url, _Claims(slots))
 
-    async def _ask(self, seat: _Seat, timeout: float) -> None:
-        link, slots = self._link, seat.slots
-        token = f"{link.instance}:{next(self._numbers)}"
-        lease = seat.leases[token] = _Lease(timeout)
-        seat.asking, seat.freed_meanwhile = True, False
-        lifetime = timeout + MARGIN_SECONDS
+    def _new_token(self) -> str:
+        return f"{self._link.instance}:{next(self._numbers)}"
+
+    def ask(self, slots: Slots, seconds: float) -> bool:
+        claims = self._claims_on(slots)
+        if self._link.up and not claims.asking and not claims.in_line:
+            spawn(self._ask(claims, seconds + MARGIN_SECONDS))
+        return claims.asking is not None
+
+    async def _ask(self, claims: _Claims, lifetime: float) -> None:
+        slots, token = claims.slots, self._new_token()
+        claims.asking, claims.freed_meanwhile = token, False
         try:
-            granted = await link.run(
-                "lease", slots.url, slots.semaphore.limit, token, lifetime * 1e3
-            )
+            granted = await self._link.run("lease", slots.url, slots.limit, token, lifetime * 1e3)
         except GatewayError:
             granted = None
-        seat.asking = False
+        claims.asking = None
         if granted:
-            lease.expires, seat.unused = link.reactor.seconds() + lifetime, token
+            claims.unused = token
             slots.wake()
-            if seat.unused is not None:
-                self.take(slots)()
+            if claims.unused is not None:
+                claims.unused = None
+                self._release(slots.url, token)
         else:
-            del seat.leases[token]
-            seat.in_line = granted is not None
-            if seat.freed_meanwhile:
+            claims.in_line = granted is not None
+            if claims.freed_meanwhile:
                 self.freed(slots.url)
             else:
                 slots.wake()
 
-    def take(self, slots: Slots) -> Callable[[], None]:
-        seat = self._seats[slots.url]
-        token, seat.unused = seat.unused, None
-        assert token is not None
+    def taken(self, slots: Slots, lease: Lease) -> None:
+        """One that began before there was a cap has no permit; the next heartbeat enters it."""
+        claims = self._claims_on(slots)
+        claims.tokens[lease], claims.unused = claims.unused or self._new_token(), None
 
-        def give_back() -> None:
-            del seat.leases[token]
-            self._release(slots.url, token)
+    def released(self, slots: Slots, lease: Lease) -> None:
+        self._release(slots.url, self._claims[slots.url].tokens.pop(lease))
 
-        return give_back
+    def free_abandoned(self, slots: Slots) -> None:
+        self._link.run("free", slots.url, 0).addErrback(lambda _: None)
 
     def _release(self, url: str, token: str) -> None:
         # If this is lost, the next heartbeat puts it right.
@@ -90,14 +86,14 @@ class SharedPermits:
 
     def freed(self, url: str) -> None:
         """A slot may be free. Ask again, or leave the line if nothing waits here any more."""
-        seat = self._seats.get(url)
-        if seat is None:
+        claims = self._claims.get(url)
+        if claims is None:
             return
-        seat.freed_meanwhile = seat.asking
-        if seat.in_line:
-            seat.in_line = False
-            seat.slots.wake()
-            if not seat.asking:
+        claims.freed_meanwhile = claims.asking is not None
+        if claims.in_line:
+            claims.in_line = False
+            claims.slots.wake()
+            if not claims.asking:
                 self._release(url, "")
 
     async def busy_elsewhere(self, slots: Slots, seconds: float) -> bool:
@@ -108,12 +104,11 @@ class SharedPermits:
 
     def lifetimes(self, url: str) -> dict[str, float]:
         """For the heartbeat: the milliseconds that each of our leases has left."""
-        now = self._link.reactor.seconds()
-        leases = self._seats[url].leases if url in self._seats else {}
-        for lease in leases.values():
-            if lease.expires is not None and lease.expires - now < MARGIN_SECONDS:
-                lease.expires = now + lease.timeout + MARGIN_SECONDS
-        return {
-            token: 0 if lease.expires is None else (lease.expires - now) * 1e3
-            for token, lease in leases.items()
+        now, claims = self._link.reactor.seconds(), self._claims.get(url)
+        if claims is None:
+            return {}
+        pending = {token: 0.0 for token in (claims.asking, claims.unused) if token}
+        return pending | {
+            token: (max(lease.plausible_end(now) - now, 0) + MARGIN_SECONDS) * 1e3
+            for lease, token in claims.tokens.items()
         }

@@ -1,24 +1,97 @@
 """The one place that picks between the local and the shared form of each seam."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from hairproxy.config.schema import Config
+from hairproxy.gateway.slotfile import SlotFile
 from hairproxy.jobs.record import Ledger
 from hairproxy.jobs.sqlite import SqliteLedger
-from hairproxy.runtime import Reactor
+from hairproxy.runtime import Reactor, Threads
+from hairproxy.scheduling.journal import LocalPermits
+from hairproxy.scheduling.monitor import Probe
+from hairproxy.scheduling.registry import Registry
+from hairproxy.scheduling.slots import BY_OPERATOR
+from hairproxy.scheduling.times import JobTimes
+from hairproxy.scheduling.view import FleetView
 from hairproxy.storage.folder import Folder
 from hairproxy.storage.store import Store
 
 if TYPE_CHECKING:
-    from hairproxy.fleet.member import Member
+    from hairproxy.fleet.link import RedisLink
 
 
-def fleet_member(reactor: Reactor, config: Config) -> "Member | None":
+class Deployment(Protocol):
+    """What differs between a single instance and a member of a fleet."""
+
+    registry: Registry
+
+    @property
+    def link(self) -> "RedisLink | None": ...
+
+    @property
+    def view(self) -> FleetView: ...
+
+    def ledger(self) -> Ledger: ...
+
+    def prepare(self) -> None:
+        """Called once the config has been applied, and before any work is."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+    async def refresh_view(self) -> None: ...
+
+    async def set_drained(self, url: str, drained: bool) -> None: ...
+
+    async def free_stuck(self, url: str) -> int: ...
+
+
+class SingleInstance:
+    link = None
+
+    def __init__(self, reactor: Reactor, config: Config, probe: Probe) -> None:
+        self.view = FleetView()
+        self._reactor = reactor
+        self._config = config
+        self._times = JobTimes()
+        self._file = SlotFile(Threads(reactor, "slots", 1), config.static_dir)
+        self._permits = LocalPermits(reactor, self._times, self._file.save)
+        self.registry = Registry(reactor, self._permits, self._times, probe)
+
+    def ledger(self) -> Ledger:
+        assert self._config.jobs is not None
+        return SqliteLedger(self._reactor, self._config.jobs.dir)
+
+    def prepare(self) -> None:
+        self._permits.inherit(self._file.inherit(), self.registry.slots_at)
+        if any(pool.capped for pool in self.registry.pools.values()):
+            self._permits.save()
+
+    async def start(self) -> None:
+        pass
+
+    async def stop(self) -> None:
+        self._permits.stop()
+        await self._file.flush()
+
+    async def refresh_view(self) -> None:
+        pass
+
+    async def set_drained(self, url: str, drained: bool) -> None:
+        others = self.registry.drained - {url}
+        self.registry.set_drained(others | {url} if drained else others)
+
+    async def free_stuck(self, url: str) -> int:
+        return self.registry.slots_at(url).free_stuck(BY_OPERATOR)
+
+
+def deployment(reactor: Reactor, config: Config, probe: Probe) -> Deployment:
     if config.redis is None:
-        return None
+        return SingleInstance(reactor, config, probe)
     from hairproxy.fleet.member import Member
 
-    return Member(reactor, config)
+    return Member(reactor, config, probe)
 
 
 def image_store(config: Config) -> Store:
@@ -30,11 +103,6 @@ def job_store(config: Config) -> Store:
     folder = Folder(config.jobs.dir, fsync=True, private=True)
     # Only a fleet needs its jobs' files where others can read them.
     return _bucket(config, "jobs", folder) if config.redis else folder
-
-
-def job_ledger(reactor: Reactor, config: Config, member: "Member | None") -> Ledger:
-    assert config.jobs is not None
-    return member.ledger if member else SqliteLedger(reactor, config.jobs.dir)
 
 
 def _bucket(config: Config, prefix: str, folder: Folder) -> Store:

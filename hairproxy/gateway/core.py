@@ -1,6 +1,6 @@
 """The running gateway: state that lasts, and the routes of the config that is in force."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable
 from pathlib import Path
 
 from twisted.internet.defer import DeferredLock
@@ -10,21 +10,28 @@ from hairproxy.auth.tokens import Verifier
 from hairproxy.config import checks
 from hairproxy.config.schema import Config, as_list
 from hairproxy.config.values import ConfigError
+from hairproxy.drivers.access import Access
+from hairproxy.drivers.probe import probe
+from hairproxy.exchange import Request
+from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.gateway import backends
+from hairproxy.gateway.pipeline import Chain, Pipeline
 from hairproxy.gateway.plan import Plan, needing_restart, prepare
+from hairproxy.gateway.readiness import Readiness
+from hairproxy.images.budget import TextBudget
 from hairproxy.images.links import Links
 from hairproxy.images.store import ImageStore
-from hairproxy.jobs.desk import Desk
-from hairproxy.jobs.runner import Lane, Runner
+from hairproxy.jobs.api import JobApi
+from hairproxy.jobs.files import JobFiles
+from hairproxy.jobs.runner import Runner
 from hairproxy.observe.history import SAMPLE_SECONDS
 from hairproxy.observe.recorder import Recorder
-from hairproxy.pipeline import Chain, Pipeline
 from hairproxy.routing import RouteTable
-from hairproxy.runtime import Reactor, Threads, Timer, log
-from hairproxy.scheduling.readiness import Readiness
-from hairproxy.scheduling.registry import Registry
+from hairproxy.runtime import Event, Reactor, Threads, Timer, log
+from hairproxy.scheduling.monitor import Finding
+from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.view import FleetView
-from hairproxy.scheduling.worker import Alone
+from hairproxy.scheduling.worker import Worker
 from hairproxy.spool import Spool
 from hairproxy.stages.breaker import Circuit
 from hairproxy.stages.cors import CorsPolicy
@@ -33,81 +40,89 @@ from hairproxy.storage.asyncstore import AsyncStore
 
 
 class Gateway:
-    config: Config
+    # What each config brings anew.
     routes: RouteTable[Chain]
     links: Links
     cors: CorsPolicy | None
     verifier: Verifier | None
 
     def __init__(self, reactor: Reactor, path: Path, plan: Plan) -> None:
-        config = plan.config
         self.reactor = reactor
         self.plan = plan
+        self.config = config = plan.config
+        self.applied: Event[[]] = Event()
         self.threads = Threads(reactor, "gateway", 2)
-        self.member = backends.fleet_member(reactor, config)
-        self.registry = Registry(reactor, self.member.permits if self.member else Alone())
-        self.readiness = Readiness(reactor, self.registry)
-        self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
-        self.spool = Spool(config.limits, Threads(reactor, "spool", 4))
+        self.deployment = backends.deployment(reactor, config, self._probe)
+        self.registry = self.deployment.registry
         self.recorder = Recorder(reactor)
+        self.forwarder = Forwarder(reactor, self._destination, self.recorder)
+        self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
+        spool_threads = Threads(reactor, "spool", 4)
+        self.uploads, self.replies = (
+            Spool("uploads", spool_threads),
+            Spool("replies", spool_threads),
+        )
         self.keys = KeyRing(reactor)
         self.circuits: dict[str, Circuit] = {}
-        self.desk = self._job_desk(config) if config.jobs else None
-        self.on_applied: list[Callable[[], None]] = []
+        self.jobs = self._job_api(config) if config.jobs else None
         self._path = path
+        self._accesses: dict[str, Access] = {}
+        self.readiness = Readiness(reactor, self.registry, self._accesses)
+        self._text_budget = TextBudget(reactor)
         self._buckets = Buckets()
         self._reloading = DeferredLock()
         self._sampler = Timer(
             reactor, lambda: self.recorder.history.sample(self.registry.pools, self.view)
         )
 
-    def _job_desk(self, config: Config) -> Desk:
-        runner = Runner(
-            self.reactor,
-            backends.job_ledger(self.reactor, config, self.member),
-            AsyncStore(self.reactor, backends.job_store(config), "jobs"),
-            self.spool,
-            self._find_lane,
-            self.recorder.job_ended,
-        )
-        return Desk(self.reactor, runner, self.registry.pools)
+    def _job_api(self, config: Config) -> JobApi:
+        store = AsyncStore(self.reactor, backends.job_store(config), "jobs")
+        files = JobFiles(store, self.uploads, self.threads)
+        ledger, ended = self.deployment.ledger(), self.recorder.job_ended
+        runner = Runner(self.reactor, lambda: self.config, ledger, files, self.forwarder, ended)
+        return JobApi(runner, lambda: self.config)
 
-    def _find_lane(self, path: bytes) -> Lane | None:
-        match = self.routes.find(path)
-        return match.handler.lane if match else None
+    def _probe(self, pool: Pool, worker: Worker) -> Awaitable[Finding]:
+        return probe(self._accesses[pool.name], worker.address)
+
+    def _destination(self, request: Request) -> Destination | None:
+        """A request that was let in follows its path, but not past a guard that it never met."""
+        match = self.routes.find(request.path)
+        if match is None:
+            return None
+        guard = match.guard
+        if match.name != request.route and (guard.roles or (guard.token and request.user is None)):
+            return None
+        return match.handler.destination
 
     @property
     def view(self) -> FleetView:
-        return self.member.view if self.member else FleetView()
+        return self.deployment.view
 
     @property
     def idle(self) -> bool:
-        return self.registry.idle and not (self.desk and self.desk.runner.held)
+        open_jobs = self.jobs is not None and self.jobs.runner.open
+        return self.registry.idle and not self.forwarder.waiting and not open_jobs
 
     def start(self) -> None:
         self._apply(self.plan)
         self.recorder.start(self.config.tracing)
         try:
             self.image_store.start()
-            if self.desk is not None:
-                self.desk.runner.start()
+            self.deployment.prepare()
+            if self.jobs is not None:
+                self.jobs.runner.start()
         except OSError as error:
             raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
-        self.registry.start()
         if self.config.admin is not None:
             self._sampler.start(SAMPLE_SECONDS)
-
-    async def join_fleet(self) -> None:
-        if self.member is not None:
-            await self.member.start(self.registry)
 
     async def stop(self) -> None:
         for part in (self._sampler, self.registry, self.image_store, self.keys):
             part.stop()
-        if self.desk is not None:
-            await self.desk.runner.stop()
-        if self.member is not None:
-            await self.member.stop()
+        if self.jobs is not None:
+            await self.jobs.runner.stop()
+        await self.deployment.stop()
         self.recorder.log.stop()
         if self.recorder.exporter is not None:
             await self.threads.run(self.recorder.exporter.close)
@@ -128,44 +143,51 @@ class Gateway:
         log.info("reloaded {path}", path=str(self._path))
 
     async def set_drained(self, url: str, drained: bool) -> None:
-        if self.member is not None:
-            await self.member.set_drained(url, drained)
-        else:
-            others = self.registry.drained - {url}
-            self.registry.set_drained(others | {url} if drained else others)
+        await self.deployment.set_drained(url, drained)
         log.info("worker {url} is {state}", url=url, state="drained" if drained else "resumed")
 
     def _apply(self, plan: Plan) -> None:
         self.plan = plan
         self.config = config = plan.config
-        self.spool.limits = config.limits
+        limits = config.limits
+        self.uploads.set_limits(limits.upload_memory_bytes, limits.upload_total_bytes)
+        self.replies.set_limits(limits.reply_memory_bytes, limits.reply_total_bytes)
+        self._text_budget.limit = limits.reply_memory_bytes
         self.image_store.configure(config.images)
         self.links = Links(config)
         self.cors = CorsPolicy(config.cors) if config.cors else None
         self.keys.configure(config.jwt, plan.key_set_trust, plan.keys if config.jwt else [])
         roles = {role for route in config.routes for role in as_list(route.roles)}
         self.verifier = Verifier(config.jwt, self.keys, roles) if config.jwt else None
-        if self.desk is not None:
-            self.desk.links = self.links
-            self.desk.runner.configure(config)
-        self.registry.apply(config.upstreams, plan.trusts)
+        if self.jobs is not None:
+            self.jobs.runner.files.store.min_free_bytes = config.images.min_free_bytes
+        self._accesses.clear()
+        for name, upstream in config.upstreams.items():
+            self._accesses[name] = Access(self.reactor, upstream, plan.trusts.get(upstream.tls))
+        self.registry.apply(config.upstreams)
+        link = self.deployment.link
         pipeline = Pipeline(
             config,
             self.reactor,
+            self.threads,
+            self.forwarder,
             self.registry.pools,
+            self._accesses,
             self._circuits_by_upstream(config),
             self._buckets,
-            self.member.take_token if self.member else None,
+            link.take_token if link else None,
             self.verifier,
-            self.spool,
-            self.desk,
+            self.uploads,
+            self.replies,
+            self._text_budget,
+            self.jobs,
             self.image_store,
             self.links,
-            self.recorder,
         )
         self.routes = RouteTable(config, pipeline.chain)
-        for notify in self.on_applied:
-            notify()
+        self.forwarder.reroute()
+        self.registry.start()
+        self.applied.fire()
         for warning in checks.warnings(config):
             log.warn("{warning}", warning=warning)
 

@@ -9,7 +9,7 @@ from hairproxy.exchange import Reply
 from hairproxy.gateway.core import Gateway
 from hairproxy.observe.metrics import CONTENT_TYPE
 from hairproxy.scheduling.pool import Pool
-from hairproxy.scheduling.view import FleetView
+from hairproxy.scheduling.view import FleetView, leases_on
 from hairproxy.scheduling.worker import Worker
 from hairproxy.stages.breaker import STATES
 
@@ -22,7 +22,9 @@ def health(gateway: Gateway) -> Reply:
             "status": "ok",
             "workers_total": len({one.url for pool in pools for one in pool.workers}),
             "workers_online": len({one.url for pool in pools for one in pool.online}),
-            "workers_busy": len({w.url for pool in pools for w in pool.workers if view.running(w)}),
+            "workers_busy": len(
+                {w.url for pool in pools for w in pool.workers if view.running(pool, w)}
+            ),
             "queue_length": sum(map(view.queue_length, pools)),
         }
     )
@@ -33,8 +35,10 @@ async def readiness(gateway: Gateway) -> Reply:
     pools = gateway.registry.pools
     ready = all(up[name] for name in up if pools[name].settings.required)
     parts = {}
-    if gateway.member is not None:
-        parts["redis"] = gateway.member.link.up
+    if (link := gateway.deployment.link) is not None:
+        parts["redis"] = link.up
+    if gateway.jobs is not None:
+        parts["job_store"] = gateway.jobs.runner.takes_jobs
     if any(route.offload for route in gateway.config.routes):
         parts["image_store"] = gateway.image_store.files.trouble is None
     body = {
@@ -67,7 +71,16 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
         ("queue_length", "Requests waiting for a worker.", lambda pool: pool.waiting),
         ("workers", "Workers in the config.", lambda pool: len(pool.workers)),
         ("workers_up", "Workers that may be given work.", lambda pool: len(pool.online)),
-        ("workers_busy", "Workers with a job.", lambda p: sum(bool(w.running) for w in p.workers)),
+        (
+            "workers_busy",
+            "Workers with a job.",
+            lambda p: sum(bool(leases_on(p, w)) for w in p.workers),
+        ),
+        (
+            "workers_stuck",
+            "Workers with a stuck slot.",
+            lambda p: sum(bool(w.slots.stuck) for w in p.workers),
+        ),
         ("retries_total", "Requests sent again after a failure.", lambda pool: pool.retries),
     ):
         yield _family(name, text, "upstream", [(key, measure(one)) for key, one in pools.items()])
@@ -84,27 +97,31 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
         ("image_store_used_bytes", "Bytes of images kept.", image_store.usage.bytes),
         ("image_store_free_bytes", "Free space for images.", image_store.files.free_bytes or 0),
         ("image_store_up", "1 if images can be stored.", image_store.files.trouble is None),
-        ("upload_held_bytes", "Bytes of uploads in hand.", gateway.spool.total_bytes),
+        ("upload_held_bytes", "Bytes of uploads in hand.", gateway.uploads.total_bytes),
+        ("reply_held_bytes", "Bytes of replies waiting to be read.", gateway.replies.total_bytes),
         ("log_lines_dropped_total", "Lines the log did not take.", gateway.recorder.log.dropped),
     ):
         yield _family(name, text, "", [(value,)])
-    if gateway.member is not None:
-        yield _family("redis_up", "1 if Redis answers.", "", [(gateway.member.link.up,)])
+    if gateway.jobs is not None:
+        up = gateway.jobs.runner.takes_jobs
+        yield _family("job_store_up", "1 if jobs can be stored.", "", [(up,)])
+    if (link := gateway.deployment.link) is not None:
+        yield _family("redis_up", "1 if Redis answers.", "", [(link.up,)])
 
 
 def state(gateway: Gateway) -> dict[str, object]:
     view, image_store, now = gateway.view, gateway.image_store, gateway.reactor.seconds()
-    pools = gateway.registry.pools.values()
+    pools, link = gateway.registry.pools.values(), gateway.deployment.link
     return {
         "time": time.time(),
         "instances": 1 + len(view.others),
-        "redis": gateway.member and ("up" if gateway.member.link.up else "down"),
+        "redis": link and ("up" if link.up else "down"),
         "upstreams": [
             {
                 "name": pool.name,
                 "per_worker_concurrency": pool.settings.dispatch.per_worker_concurrency,
                 "queue_length": view.queue_length(pool),
-                "job_seconds": pool.job_seconds,
+                "job_seconds": pool.scheduler.job_seconds,
                 "workers": [_worker(pool, one, view) for one in [*pool.workers, *pool.leaving]],
             }
             for pool in pools
@@ -117,7 +134,7 @@ def state(gateway: Gateway) -> dict[str, object]:
             "max_bytes": gateway.config.images.max_bytes,
             "free_bytes": image_store.files.free_bytes,
             "trouble": image_store.files.trouble,
-            "upload_bytes": gateway.spool.total_bytes,
+            "upload_bytes": gateway.uploads.total_bytes,
         },
         "jobs": _jobs(gateway),
         "failures": gateway.recorder.history.failures(),
@@ -131,14 +148,14 @@ def _worker(pool: Pool, worker: Worker, view: FleetView) -> dict[str, object]:
         "state": word,
         "reason": reason,
         "drained": worker.drained,
-        "running": view.running(worker),
+        "running": view.running(pool, worker),
         "jobs": view.jobs(pool, worker),
     }
 
 
 def _jobs(gateway: Gateway) -> dict[str, int] | None:
-    if gateway.desk is None:
+    if gateway.jobs is None:
         return None
-    held = gateway.desk.runner.held.values()
-    running = sum(one.started is not None for one in held)
-    return {"queued": len(held) - running, "running": running, **gateway.recorder.jobs_ended}
+    jobs = gateway.jobs.runner.open.values()
+    running = sum(one.lifecycle.status == "running" for one in jobs)
+    return {"queued": len(jobs) - running, "running": running, **gateway.recorder.jobs_ended}

@@ -1,288 +1,265 @@
-"""One request to a server, and the stream of its reply.
+"""One request on one connection: it consumes the request's body, and produces the response's."""
 
-A call outlives the interest in it: after a timeout or a hang-up the worker may still be
-computing, so `when_ended` fires only once it has answered or the connection has closed.
-"""
+from typing import Any
 
-from collections import deque
-from collections.abc import Callable
-
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.error import ConnectionRefusedError as Refused
+from twisted.internet.interfaces import IConsumer, IProtocol, IPushProducer
 from twisted.python.failure import Failure
+from twisted.web.client import ResponseDone
+from twisted.web.http_headers import Headers
+from twisted.web.iweb import UNKNOWN_LENGTH, IBodyProducer, IClientRequest, IResponse
+from zope.interface import implementer
 
-from hairproxy.exchange import Header
+from hairproxy.headers import Fields, Header
 from hairproxy.http.connect import describe, out_of_descriptors
 from hairproxy.http.connection import Connection, Origin
-from hairproxy.runtime import spawn
-from hairproxy.spool import SMALL_PIECE, Upload
-from hairproxy.streams import CHUNK_BYTES
+from hairproxy.http.failures import Cut, NoDescriptors, NotConnected, NotListening, Stale
+from hairproxy.http.wire import Wire
+from hairproxy.streams import SMALL_CHUNK_BYTES
 
-CONNECT_SECONDS = 5
 STALE_SECONDS = 1
+# Nobody reads the body of a redirect that is followed.
+UNCLAIMED_SECONDS = 60
+
+_BODY_EXPECTED = (b"POST", b"PUT", b"PATCH")
+_DONE = Failure(ResponseDone())
 
 
-class CallFailed(Exception):
-    pass
-
-
-class NotConnected(CallFailed):
-    """The server has certainly not seen the request."""
-
-
-class NoDescriptors(NotConnected):
-    pass
-
-
-class TimedOut(CallFailed):
-    pass
-
-
-class Cut(CallFailed):
-    pass
-
-
-class Stale(Cut):
-    """A reused connection closed at once: the server was probably closing it anyway."""
-
-
-class BadReply(CallFailed):
-    """The reply arrived, but cannot be used."""
-
-
-class Abandoned(CallFailed):
-    pass
-
-
-def _not_connected(error: BaseException | None) -> NotConnected:
+def not_connected(error: BaseException | None) -> NotConnected:
     if out_of_descriptors():
         return NoDescriptors("the gateway is out of file descriptors")
-    return NotConnected(f"cannot connect: {describe(error)}")
+    kind = NotListening if isinstance(error, Refused) else NotConnected
+    return kind(f"cannot connect: {describe(error)}")
 
 
+@implementer(IResponse)
+class Response:
+    version = (b"HTTP", 1, 1)
+    previousResponse: IResponse | None = None
+    _headers: Headers | None = None
+
+    def __init__(self, call: "Call", connection: Connection) -> None:
+        self.request = call
+        self.code, self.phrase = connection.status, connection.reason
+        # The headers in the order and the spelling that they came in.
+        self.raw_headers: list[Header] = connection.headers
+        self.fields: Fields = connection.fields
+        self.length: Any = UNKNOWN_LENGTH
+        if call.method == b"HEAD" or self.code in (204, 304):
+            self.length = 0
+        elif b"content-length" in self.fields and self.code != 101:
+            self.length = int(self.fields[b"content-length"])
+
+    @property
+    def headers(self) -> Headers:
+        if self._headers is None:
+            self._headers = Headers()
+            for name, value in self.raw_headers:
+                self._headers.addRawHeader(name, value)
+        return self._headers
+
+    @headers.setter
+    def headers(self, headers: Headers) -> None:
+        self._headers = headers
+
+    def setPreviousResponse(self, response: IResponse) -> None:
+        self.previousResponse = response
+
+    def deliverBody(self, protocol: IProtocol) -> None:
+        self.request.deliver(protocol)
+
+
+@implementer(IClientRequest, IConsumer, IPushProducer)
 class Call:
-    status = 0
-    reason = b""
-    headers: list[Header]
-    fields: dict[bytes, bytes]
-    length: int | None = None
-    failure: CallFailed | None = None
-
-    # How long `close` lets the server go on before the connection is dropped.
-    grace = 0.0
-    # False if the request said `Connection: close`, whatever the server answers to that.
-    keep_alive = True
-    # If set, the time by which the whole reply must be in; else `timeout` bounds each silence.
-    finish_by: float | None = None
+    """It is also the transport of the body's protocol, to which a tunnel can `write`."""
 
     _connection: Connection | None = None
     _connecting: Deferred[Connection] | None = None
-    _waiter: Deferred[None] | None = None
-    _on_end: Callable[[], None] | None = None
-    _ended = _complete = _discarding = _uploading = _paused = _reused = False
-    _buffered = 0
+    _waiting: Deferred[Any] | None = None
+    _protocol: IProtocol | None = None
+    _end: Failure | None = None
+    _reused_at: float | None = None
+    _uploading = _chunked = _paused = False
 
-    def __init__(self, origin: Origin, head: bytes, timeout: float, reuse: bool = True) -> None:
-        """`head` is the request line and the headers, up to and with the blank line."""
-        self.origin = origin
-        self.timeout = timeout
-        self.started: float = origin.reactor.seconds()
-        self._head = head
-        self._reuse = reuse
-        self._chunks: deque[bytes] = deque()
+    def __init__(
+        self, method: bytes, uri: bytes, headers: Headers, producer: IBodyProducer | None
+    ) -> None:
+        self.method, self.absoluteURI, self.headers = method, uri, headers
+        self._producer: Any = producer
+        self._options = headers.getRawHeaders(b"Connection")
+        self._unsent = b""
+        self._early: list[bytes] = []
 
-    def start(self, upload: Upload | None) -> Deferred[None]:
-        """Send the request, and fire once the head of the reply is in."""
-        waiter: Deferred[None] = Deferred()
-        self._waiter = waiter
-        clock = self.origin.reactor
-        if self._reuse and (connection := self.origin.reuse()):
-            self._reused = True
-            self._send(connection, upload, self.timeout)
+    def start(self, origin: Origin, target: bytes, connect_seconds: float) -> Deferred[Any]:
+        self._clock = origin.reactor
+        self._unsent = self._head(origin, target)
+        waiting: Deferred[Any] = Deferred(lambda _: self._drop(CancelledError()))
+        self._waiting = waiting
+        if not self._options and (connection := origin.reuse()):
+            self._reused_at = self._clock.seconds()
+            self._send(connection)
         else:
-            due = self.started + self.timeout
-            self._connecting = self.origin.connect(min(self.timeout, CONNECT_SECONDS))
-            self._connecting.addCallbacks(
-                lambda connection: self._send(connection, upload, due - clock.seconds()),
-                self._failed_to_connect,
-            )
-        return waiter
+            self._connecting = origin.connect(connect_seconds)
+            self._connecting.addCallbacks(self._send, self._failed_to_connect)
+        return waiting
 
-    async def touch(self) -> None:
-        """Only connect, and hang up."""
-        try:
-            connection = await self.origin.connect(self.timeout)
-        except Exception as error:
-            raise _not_connected(error) from None
-        connection.close()
-
-    def take_whole(self) -> bytes | None:
-        """The body, if all of it has already arrived."""
-        return b"".join(self._chunks) if self._complete else None
-
-    async def read(self) -> bytes:
-        while not self._chunks:
-            if self.failure is not None:
-                raise self.failure
-            if self._connection is None:
-                return b""
-            self._resume()
-            self._watch_silence()
-            self._waiter = Deferred()
-            await self._waiter
-        chunk = self._chunks.popleft()
-        self._buffered -= len(chunk)
-        return chunk
-
-    def write(self, data: bytes) -> Deferred[None] | None:
-        """Send bytes up a tunnel. A Deferred that is returned must fire before the next call."""
-        if self._connection is None:
-            return None
-        if self._waiter is not None:
-            self._watch_silence()
-        wire = self._connection.wire
-        wire.write(data)
-        return wire.drained() if wire.congested else None
-
-    def close(self) -> None:
-        if self._ended or self._discarding:
-            return
-        self._discarding = True
-        self._chunks.clear()
-        if self._connection is None:
-            if self._connecting is not None:
-                self.failure = Abandoned("the call was given up")
-                self._connecting.cancel()
-            else:
-                self._end()
-        elif self.grace and not self._uploading:
-            self._resume()
-            self._connection.deadline.after(self.grace)
-            self._fail(Abandoned("the call was given up"))
-        else:
-            self._drop(Abandoned("the call was given up"))
-
-    def when_ended(self, callback: Callable[[], None]) -> None:
-        if self._ended:
-            callback()
-        else:
-            self._on_end = callback
+    def _head(self, origin: Origin, target: bytes) -> bytes:
+        headers = self.headers
+        lines = [b"%b %b HTTP/1.1" % (self.method, target)]
+        if not headers.hasHeader(b"Host"):
+            lines.append(b"Host: " + origin.authority)
+        lines += [name + b": " + one for name, many in headers.getAllRawHeaders() for one in many]
+        length = 0 if self._producer is None else self._producer.length
+        if length == UNKNOWN_LENGTH:
+            self._chunked = True
+            lines.append(b"Transfer-Encoding: chunked")
+        elif (length or self.method in _BODY_EXPECTED) and not headers.hasHeader(b"Content-Length"):
+            lines.append(b"Content-Length: %d" % length)
+        return b"\r\n".join(lines) + b"\r\n\r\n"
 
     def _failed_to_connect(self, failure: Failure) -> None:
         self._connecting = None
-        self._drop(_not_connected(failure.value))
+        if self._end is None:
+            self._drop(not_connected(failure.value))
 
-    def _send(self, connection: Connection, upload: Upload | None, timeout: float) -> None:
+    def _send(self, connection: Connection) -> None:
         self._connecting, self._connection = None, connection
-        head = self._head
-        connection.expect_reply(self, head.startswith(b"HEAD "))
-        connection.deadline.after(timeout)
-        if upload is None:
-            connection.wire.write(head)
-        elif upload.length == upload.memory_bytes <= SMALL_PIECE:
-            connection.wire.write(b"".join([head, *upload.pieces]))
-        else:
-            connection.wire.write(head)
+        connection.expect_reply(self, self.method == b"HEAD")
+        if self._producer is not None:
             self._uploading = True
-            spawn(self._upload(connection, upload))
+            self._producer.startProducing(self).addCallbacks(self._uploaded, self._upload_failed)
+        if self._unsent:
+            self.write(b"")
 
-    async def _upload(self, connection: Connection, upload: Upload) -> None:
-        body, wire, left = upload.open(), connection.wire, upload.length
-        try:
-            while left and wire.open:
-                chunk = await body.read()
-                if wire.congested:
-                    await wire.drained()
-                if self._connection is not connection:
-                    return
-                wire.write(chunk)
-                left -= len(chunk)
-            self._uploading = bool(left)
-        except (OSError, EOFError, ValueError) as error:
-            if self._connection is connection:
-                self._drop(Cut(f"cannot read the upload back: {error}"))
+    def _uploaded(self, _: object) -> None:
+        self._uploading = False
+        if self._chunked:
+            self._chunked = False
+            self.write(b"0\r\n\r\n")
 
-    def _watch_silence(self) -> None:
-        assert self._connection is not None
-        if self.finish_by is None:
-            self._connection.deadline.after(self.timeout)
-        else:
-            self._connection.deadline.after(self.finish_by - self.origin.reactor.seconds())
+    def _upload_failed(self, failure: Failure) -> None:
+        self._uploading = False
+        self._drop(failure.value or Cut("cannot read the request's body"))
 
-    def _resume(self) -> None:
-        if self._paused and self._connection is not None:
-            self._paused = False
+    # The consumer of the request's body.
+
+    def write(self, data: bytes) -> None:
+        if self._connection is None:
+            return
+        wire = self._connection.wire
+        if self._chunked and data:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        if self._unsent:
+            # A small request leaves in one packet.
+            head, self._unsent = self._unsent, b""
+            if len(data) <= SMALL_CHUNK_BYTES:
+                data = head + data
+            else:
+                wire.write(head)
+        wire.write(data)
+        if wire.congested and self._uploading and not self._paused:
+            self._paused = True
+            self._producer.pauseProducing()
+            wire.drained().addCallback(self._resume_upload)
+
+    def _resume_upload(self, _: None) -> None:
+        self._paused = False
+        if self._uploading and self._connection is not None and self._connection.wire.open:
+            self._producer.resumeProducing()
+
+    def registerProducer(self, producer: object, streaming: bool) -> None:
+        """The body's producer is paced whether or not it registers."""
+
+    def unregisterProducer(self) -> None:
+        pass
+
+    # The transport of the response's body.
+
+    @property
+    def wire(self) -> Wire | None:
+        return None if self._connection is None else self._connection.wire
+
+    def deliver(self, protocol: IProtocol) -> None:
+        protocol.makeConnection(self)  # type: ignore[arg-type]
+        self._protocol = protocol
+        if self._connection is not None:
+            self._connection.deadline.clear()
+            self.resumeProducing()
+        early, self._early = self._early, []
+        self._pass_on(early)
+
+    def pauseProducing(self) -> None:
+        if self._connection is not None:
+            self._connection.wire.pause_reading()
+
+    def resumeProducing(self) -> None:
+        if self._connection is not None:
             self._connection.wire.resume_reading()
+
+    def stopProducing(self) -> None:
+        self._drop(Cut("the call was given up"))
+
+    loseConnection = abortConnection = stopProducing
 
     # What the connection reports.
 
     def received(self, chunks: list[bytes], complete: bool) -> None:
-        connection = self._connection
+        connection, waiting = self._connection, self._waiting
         assert connection is not None
-        if not self.status:
-            self.status, self.reason = connection.status, connection.reason
-            self.headers, self.fields = connection.headers, connection.fields
-            declared = self.fields.get(b"content-length")
-            self.length = None if declared is None else int(declared)
-        if not self._discarding:
-            self._chunks += chunks
-            self._buffered += sum(map(len, chunks))
-            connection.deadline.clear()
         if complete:
-            self._complete = True
-            self._resume()
-            self._connection = None
+            self._connection, self._end = None, _DONE
             if self._uploading or connection.wire.backlog:
+                self._stop_upload()
                 connection.drop()
             else:
-                connection.finish(self.keep_alive)
-            self._end()
-        self._wake()
-        if self._buffered >= CHUNK_BYTES and self._connection and not self._discarding:
-            self._paused = True
+                connection.finish(reusable=self._options in (None, [b"keep-alive"]))
+        self._pass_on(chunks)
+        if waiting is not None:
+            self._waiting = None
+            waiting.callback(Response(self, connection))
+        if self._protocol is None and self._connection is not None:
             connection.wire.pause_reading()
+            connection.deadline.after(UNCLAIMED_SECONDS)
+
+    def _pass_on(self, chunks: list[bytes]) -> None:
+        if (protocol := self._protocol) is None:
+            self._early += chunks
+            return
+        for chunk in chunks:
+            if self._protocol is not None:
+                protocol.dataReceived(chunk)
+        if self._end is not None and self._protocol is not None:
+            self._protocol = None
+            protocol.connectionLost(self._end)
 
     def broken(self, reason: str) -> None:
         assert self._connection is not None
         stale = (
-            self._reused
+            self._reused_at is not None
             and not self._connection.heard
-            and self.origin.reactor.seconds() - self.started < STALE_SECONDS
+            and self._clock.seconds() - self._reused_at < STALE_SECONDS
         )
         self._drop(Stale(reason) if stale else Cut(reason))
 
-    def timed_out(self) -> None:
-        failure = TimedOut(f"no answer within {self.timeout:g} s")
-        if self._discarding:
-            self._drop(failure)
-        else:
-            self._fail(failure)
+    def _stop_upload(self) -> None:
+        if self._uploading:
+            self._uploading = False
+            self._producer.stopProducing()
 
-    def _drop(self, failure: CallFailed) -> None:
+    def _drop(self, error: BaseException) -> None:
+        if self._end is not None:
+            return
+        self._end = Failure(error)
         connection, self._connection = self._connection, None
-        if connection is not None and self.status == 101:
+        self._stop_upload()
+        if self._connecting is not None:
+            self._connecting.cancel()
+        elif connection is not None and connection.status == 101:
             connection.finish(reusable=False)  # The client's last words may still be on their way.
         elif connection is not None:
             connection.drop()
-        # The reader goes first, so a failed worker is taken out before its slot is freed.
-        self._ended = True
-        self._fail(failure)
-        self._end()
-
-    def _fail(self, failure: CallFailed) -> None:
-        self.failure = self.failure or failure
-        self._wake()
-
-    def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if waiter is None:
-            return
-        if self.failure is not None:
-            waiter.errback(self.failure)
-        else:
-            waiter.callback(None)
-
-    def _end(self) -> None:
-        self._ended = True
-        callback, self._on_end = self._on_end, None
-        if callback is not None:
-            callback()
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            waiting.errback(self._end)
+        self._pass_on([])

@@ -1,27 +1,107 @@
-"""Sends calls through treq, over an agent that keeps their bytes.
+"""Calls through treq: ordinary ones for small documents, and relayed ones that keep their bytes.
 
-Left to itself treq would re-quote the target, ask for gzip and inflate it, keep cookies from one
-caller for the next, follow redirects and buffer the reply.
+Left to itself treq would re-quote the target, change the method's case, ask for gzip and inflate
+it, keep one caller's cookies for the next, follow redirects and buffer the reply.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
+import treq
 from hyperlink import EncodedURL
 from treq.client import HTTPClient
 from treq.cookies import IndexableCookieJar
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.http_headers import Headers
-from twisted.web.iweb import IAgent
+from twisted.web.iweb import IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
-from hairproxy.exchange import Header
-from hairproxy.http.call import Call, CallFailed
-from hairproxy.http.connection import Origin
-from hairproxy.spool import Upload
+from hairproxy.config.values import Url
+from hairproxy.headers import Header
+from hairproxy.http.agent import Agent
+from hairproxy.http.body import ReplyBody
+from hairproxy.http.call import not_connected
+from hairproxy.http.failures import CallFailed, TimedOut
 from hairproxy.streams import TooLong, read_all
 
 MAX_FETCH_BYTES = 4 << 20
+_ASCII = bytes(range(0x21, 0x7F))
+
+
+class _WrittenUrl(EncodedURL):
+    """A URL that stays as it is written. hyperlink would re-quote it, refuse hosts such as gpu_1
+    and [::1], and take longer than the rest of a small request.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._written = text
+
+    def to_uri(self) -> "_WrittenUrl":
+        return self
+
+    def to_text(self, with_password: bool = False) -> str:
+        return self._written
+
+
+async def fetch(
+    agent: Agent, url: str, timeout: float, headers: Iterable[Header] = ()
+) -> tuple[int, bytes]:
+    """GET a small document over a new connection, all within `timeout`."""
+    clock = agent.reactor
+    finish_by = clock.seconds() + timeout
+    given = {b"User-Agent": b"hairproxy", b"Connection": b"close", **dict(headers)}
+    try:
+        response = await treq.get(
+            _WrittenUrl(url),
+            Headers({name: [value] for name, value in given.items()}),
+            agent=agent,
+            allow_redirects=False,
+            unbuffered=True,
+            timeout=timeout,
+            reactor=clock,
+        )
+        body = ReplyBody(clock, response, timeout)
+        body.finish_by = finish_by
+        return response.code, await read_all(body, MAX_FETCH_BYTES)
+    except CancelledError:
+        raise TimedOut(f"no answer within {timeout:g} s") from None
+    except TooLong as error:
+        raise CallFailed(str(error)) from None
+
+
+async def touch(agent: Agent, url: Url, timeout: float) -> None:
+    """Only connect, and hang up."""
+    try:
+        connection = await agent.origin(url).connect(timeout)
+    except Exception as error:
+        raise not_connected(error) from None
+    connection.close()
+
+
+class Relay:
+    def __init__(self, agent: Agent) -> None:
+        self._reactor = agent.reactor
+        self._treq = HTTPClient(_Restoring(agent), _NO_COOKIES)
+
+    def request(
+        self, method: bytes, url: bytes, headers: Headers, body: IBodyProducer | None
+    ) -> Deferred[Any]:
+        """Fire with treq's response, whose `original` is the agent's."""
+        if not (method.isupper() and url.isascii()):
+            # treq cannot carry these, so they ride in the fragment, which is never sent.
+            exact = quote_from_bytes(method + b" " + url)
+            url = f"{quote_from_bytes(url, _ASCII)}#{exact}".encode()
+        return self._treq.request(
+            method.decode(),
+            _WrittenUrl(url.decode()),
+            headers=headers,
+            data=body,
+            cookies=_NO_COOKIES,
+            allow_redirects=False,
+            unbuffered=True,
+            reactor=self._reactor,
+        )
 
 
 class _NoCookies(IndexableCookieJar):
@@ -35,69 +115,26 @@ class _NoCookies(IndexableCookieJar):
         pass
 
 
-class _Verbatim(EncodedURL):
-    """Stands for the URL, which the call already has: parsing one costs more than a relay."""
-
-    def to_uri(self) -> "_Verbatim":
-        return self
-
-    def to_text(self, with_password: bool = False) -> str:
-        return "/"
-
-
 _NO_COOKIES = _NoCookies()
-_VERBATIM = _Verbatim()
 
 
 @implementer(IAgent)
-class _CallAgent:
-    """The agent for one call. It is also the response that treq sees, with nothing to decode."""
+class _Restoring:
+    """Sits under treq, and undoes what it does to every request and would do to the response."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self.headers = Headers()
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
 
     def request(
         self, method: bytes, uri: bytes, headers: Any = None, bodyProducer: Any = None
-    ) -> Deferred[Any]:
-        return self._call.start(bodyProducer).addCallback(lambda _: self)
+    ) -> Deferred[IResponse]:
+        if exact := uri.partition(b"#")[2]:
+            method, _, uri = unquote_to_bytes(exact).partition(b" ")
+        headers.setRawHeaders(b"Accept-Encoding", headers.getRawHeaders(b"Accept-Encoding")[:-1])
+        return self._agent.request(method, uri, headers, bodyProducer).addCallback(_hide_headers)
 
 
-def _replayable(upload: Upload) -> Any:
-    return upload
-
-
-def request_head(method: bytes, target: bytes, headers: Iterable[Header]) -> bytes:
-    lines = b"\r\n".join(map(b": ".join, headers))
-    return b"%b %b HTTP/1.1\r\n%b\r\n\r\n" % (method, target, lines)
-
-
-def send(call: Call, method: bytes, upload: Upload | None = None) -> Deferred[Any]:
-    """Fire once the head of the reply is in `call`."""
-    client = HTTPClient(_CallAgent(call), _NO_COOKIES, _replayable)
-    return client.request(
-        method.decode(),
-        _VERBATIM,
-        data=cast(Any, upload),
-        cookies=_NO_COOKIES,
-        allow_redirects=False,
-        unbuffered=True,
-        reactor=call.origin.reactor,
-    )
-
-
-async def fetch(
-    origin: Origin, target: str, timeout: float, headers: Iterable[Header] = ()
-) -> tuple[int, bytes]:
-    """GET a small document over a new connection, all within `timeout`."""
-    own = [(b"Host", origin.authority), (b"User-Agent", b"hairproxy"), (b"Connection", b"close")]
-    head = request_head(b"GET", target.encode(), [*own, *headers])
-    call = Call(origin, head, timeout, reuse=False)
-    call.keep_alive, call.finish_by = False, call.started + timeout
-    try:
-        await send(call, b"GET")
-        return call.status, await read_all(call, MAX_FETCH_BYTES)
-    except TooLong as error:
-        raise CallFailed(str(error)) from None
-    finally:
-        call.close()
+def _hide_headers(response: Any) -> Any:
+    """treq then finds no encoding to undo. The relay's caller reads `raw_headers`."""
+    response.headers = Headers()
+    return response

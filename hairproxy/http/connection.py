@@ -11,30 +11,28 @@ from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from hairproxy.config.values import Url
-from hairproxy.exchange import Header
+from hairproxy.headers import Fields, Header
 from hairproxy.http.connect import connect
 from hairproxy.http.tls import ClientTls
 from hairproxy.http.wire import Wire
 from hairproxy.runtime import Deadline, Reactor
-from hairproxy.streams import CHUNK_BYTES
+from hairproxy.streams import CHUNK_BYTES, SMALL_CHUNK_BYTES
 
 # Below the keep-alive of the common servers: gunicorn has 2 s, uvicorn and Node 5 s.
 IDLE_SECONDS = 1.5
 CLOSING_SECONDS = 5
 MAX_IDLE = 1024
 MAX_HEAD_BYTES = 256 * 1024
-# The call's own deadline is what ends a stalled upload.
+# The caller's own deadline is what ends a stalled upload.
 NEVER_SECONDS = 1e9
 
 
-class Listener(Interface):
+class User(Interface):
     """Whoever is using a connection."""
 
     def received(self, chunks: list[bytes], complete: bool) -> None: ...
 
     def broken(self, reason: str) -> None: ...
-
-    def timed_out(self) -> None: ...
 
 
 class Origin:
@@ -57,21 +55,17 @@ class Origin:
         connecting.addCallback(lambda _: connection.ready)
         return connecting.addTimeout(timeout, self.reactor)
 
-    def close_idle(self) -> None:
-        while connection := self.reuse():
-            connection.close()
-
 
 @implementer(IHandshakeListener)
 class Connection(Protocol):
     wire: Wire
-    listener: Listener | None = None
+    user: User | None = None
 
     # The reply in hand. `status` is 0 until its head is whole.
     status = 0
     reason = b""
     headers: list[Header]
-    fields: dict[bytes, bytes]
+    fields: Fields
     heard = False
 
     def __init__(self, origin: Origin) -> None:
@@ -86,24 +80,26 @@ class Connection(Protocol):
 
     def connectionMade(self) -> None:
         self.wire = Wire(self.transport, self._origin.reactor, NEVER_SECONDS)
-        self.wire.read_up_to(CHUNK_BYTES)
         if not self.wire.secure:
             self.handshakeCompleted()
 
     def handshakeCompleted(self) -> None:
         self.ready.callback(self)
 
-    def expect_reply(self, listener: Listener, bodiless: bool) -> None:
+    def expect_reply(self, user: User, bodiless: bool) -> None:
+        self.deadline.clear()
         self.wire.begin_turn()
-        self.listener = listener
+        self.wire.read_up_to(SMALL_CHUNK_BYTES)
+        self.user = user
         self._bodiless = bodiless
         self._complete = self.heard = False
         self._overhead = 0
         self._forget_head()
 
     def finish(self, reusable: bool) -> None:
-        """The listener has its whole reply."""
-        self.listener = None
+        """The user has its whole reply."""
+        self.user = None
+        self.wire.resume_reading()
         idle = self._origin.idle
         if reusable and self._reusable and self.wire.open and len(idle) < MAX_IDLE:
             idle[self] = None
@@ -119,21 +115,21 @@ class Connection(Protocol):
             self.deadline.after(CLOSING_SECONDS)
 
     def drop(self) -> None:
-        self.listener = None
+        self.user = None
         self.deadline.close()
         self.wire.abort()
 
     def dataReceived(self, data: bytes) -> None:
-        listener = self.listener
-        if listener is None:
+        user = self.user
+        if user is None:
             # Nobody asked; a server may announce that it is closing with a 408.
             self._origin.idle.pop(self, None)
             return self.wire.abort()
         self.heard = True
         if self._tunnel:
-            return listener.received([data], False)
+            return user.received([data], False)
         if self._unparsed_left:
-            return self._receive_unparsed(listener, data)
+            return self._receive_unparsed(user, data)
         self._overhead += len(data)
         try:
             self._parser.feed_data(data)
@@ -143,13 +139,13 @@ class Connection(Protocol):
         except httptools.HttpParserError as error:
             self._reusable = False
             if not self._complete:
-                return listener.broken(f"the reply is not HTTP ({error})")
+                return user.broken(f"the reply is not HTTP ({error})")
         if self._overhead > MAX_HEAD_BYTES:
-            return listener.broken(f"the reply has over {MAX_HEAD_BYTES} bytes of headers")
+            return user.broken(f"the reply has over {MAX_HEAD_BYTES} bytes of headers")
         if not self.status:
             return None
         if self.fields.get(b"transfer-encoding", b"chunked").strip().lower() != b"chunked":
-            return listener.broken("the reply has a Transfer-Encoding other than chunked")
+            return user.broken("the reply has a Transfer-Encoding other than chunked")
         chunks, self._chunks = self._chunks, []
         if not self._complete and not self._tunnel and b"content-length" in self.fields:
             # The parser would copy each piece of a long body, so it is left out of the rest.
@@ -158,13 +154,13 @@ class Connection(Protocol):
             self._parser = httptools.HttpResponseParser(self)
         if len(chunks) > 1 and len(data) < len(chunks) * CHUNK_BYTES // 4:
             chunks = [b"".join(chunks)]
-        return listener.received(chunks, self._complete)
+        return user.received(chunks, self._complete)
 
-    def _receive_unparsed(self, listener: Listener, data: bytes) -> None:
+    def _receive_unparsed(self, user: User, data: bytes) -> None:
         if len(data) > self._unparsed_left:
             data, self._reusable = data[: self._unparsed_left], False
         self._unparsed_left -= len(data)
-        listener.received([data], not self._unparsed_left)
+        user.received([data], not self._unparsed_left)
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self._origin.idle.pop(self, None)
@@ -173,22 +169,22 @@ class Connection(Protocol):
         self.wire.lost()
         if not self.ready.called:
             self.ready.errback(reason)
-        elif self.listener is None:
+        elif self.user is None:
             pass
         elif self._tunnel or (self._ends_with_close() and reason.check(ConnectionDone)):
-            self.listener.received([], True)
+            self.user.received([], True)
         elif self.status:
-            self.listener.broken("the connection closed in mid-reply")
+            self.user.broken("the connection closed in mid-reply")
         else:
-            self.listener.broken("the connection closed before a reply")
+            self.user.broken("the connection closed before a reply")
 
     def _ends_with_close(self) -> bool:
         framed = b"transfer-encoding" in self.fields or b"content-length" in self.fields
         return bool(self.status) and not framed
 
     def _expired(self) -> None:
-        if self.listener is not None:
-            self.listener.timed_out()
+        if self.user is not None:
+            self.user.broken("nobody read the reply")
         elif self._reusable:
             self.close()
         else:

@@ -21,6 +21,8 @@ from hairproxy.runtime import Deadline
 TURN_BYTES = 4 << 20
 TLS_TURN_BYTES = 1 << 20
 MAX_BUFFERS_PER_SEND = 256
+# Silence proves nothing, since the network may be cut, so it is borne for as long as Linux allows.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 127}
 
 
 class Wire:
@@ -30,7 +32,7 @@ class Wire:
         self._socket: socket.socket = self._tcp.getHandle()
         self._queue: deque[bytes | memoryview] = deque()
         self._waiters: list[Deferred[None]] = []
-        self._corked = False
+        self._corked = self._paused = False
         self._turn_left = TURN_BYTES
         self._stall_seconds = stall_seconds
         self._stall = Deadline(clock, self._check_stall)
@@ -94,12 +96,21 @@ class Wire:
         self._tcp.bufferSize = size
 
     def pause_reading(self) -> None:
-        if self.open:
+        if self.open and not self._paused:
+            self._paused = True
             self._tcp.pauseProducing()
 
     def resume_reading(self) -> None:
-        if self.open:
+        if self._paused and self.open:
+            self._paused = False
             self._tcp.resumeProducing()
+
+    def keep_asking(self) -> None:
+        """Have TCP ask after a silent peer, so that a machine that has restarted says so."""
+        if self.open:
+            self._tcp.setTcpKeepAlive(True)
+            for option, value in _KEEPALIVE.items():
+                self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def end_writing(self) -> None:
         """Tell the peer that nothing more follows, but go on reading. Call once drained."""
@@ -167,6 +178,7 @@ class Wire:
                 # The peer has gone, but what it sent before it went may still be unread.
                 # The reading side will deliver that, and then report the loss.
                 queue.clear()
+                self._paused = False
                 self._tcp.resumeProducing()
                 self._tcp.stopWriting()
                 self._open = self._tcp.disconnecting

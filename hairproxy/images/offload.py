@@ -1,143 +1,204 @@
-"""Reads a worker's JSON reply through the rewriter, and makes the client's reply of it."""
+"""Reads a worker's reply through the rewriter that suits it, and makes the client's reply of it."""
 
-import re
-import zlib
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-from twisted.internet.task import deferLater
+from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import Limits
-from hairproxy.exchange import Exchange, Header, Reply
-from hairproxy.http.call import BadReply, Call
+from hairproxy.errors import GatewayError
+from hairproxy.exchange import Answer, Exchange, Link, Reply
+from hairproxy.headers import Fields
+from hairproxy.images.budget import TextBudget
 from hairproxy.images.edits import Unusable
+from hairproxy.images.events import EventRewriter
+from hairproxy.images.inflating import ENCODINGS, Inflated, inflated_start
 from hairproxy.images.links import Links
 from hairproxy.images.rewriter import Rewriter, Rewritten
 from hairproxy.images.rules import RuleSet
+from hairproxy.images.sniff import SNIFF_BYTES, Body, is_json_type, sniff
 from hairproxy.images.store import Batch, ImageStore
-from hairproxy.streams import CHUNK_BYTES
+from hairproxy.spool import Spool, Spooled
+from hairproxy.streams import (
+    CHUNK_BYTES,
+    SMALL_CHUNK_BYTES,
+    Peeked,
+    Stream,
+    Whole,
+    read_all,
+)
 
-_JSON_TYPE = re.compile(rb"\s*[\w.+-]+/(?:[\w.+-]+\+)?json\s*(?:;|$)", re.IGNORECASE)
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 # These describe the worker's bytes, which the client does not get.
 _OUTDATED = frozenset(
     {b"content-encoding", b"etag", b"content-md5", b"digest", b"content-digest", b"repr-digest"}
 )
 
 
+@dataclass(frozen=True)
 class Offload:
-    """With no rules it changes nothing, and only finds the reply's business code."""
+    """With no rules it changes nothing, and only reads replies that have to be whole."""
 
-    def __init__(
-        self, rules: RuleSet, image_store: ImageStore, links: Links, limits: Limits
-    ) -> None:
-        self.rewrites = bool(rules.rules)
-        self._rules = rules
-        self._image_store = image_store
-        self._links = links
-        self._limits = limits
+    clock: IReactorTime
+    rules: RuleSet
+    images: ImageStore
+    links: Links
+    replies: Spool
+    budget: TextBudget
+    limits: Limits
 
-    def require_space(self) -> None:
-        if self.rewrites:
-            self._image_store.files.require_space()
+    @property
+    def rewrites(self) -> bool:
+        return bool(self.rules.rules)
 
-    @staticmethod
-    def can_read(call: Call) -> bool:
-        return _JSON_TYPE.match(call.fields.get(b"content-type", b"")) is not None
+    def obstacle(self) -> GatewayError | None:
+        return self.images.files.obstacle() if self.rewrites else None
 
-    async def read(self, call: Call) -> "Offloaded":
-        batch = Batch(self._image_store)
-        rewriter = Rewriter(self._rules, batch.new_image, self._limits.reply_text_bytes)
-        clock = call.origin.reactor
-        empty = True
+    async def read(
+        self, exchange: Exchange, reply: Reply, body: Stream, fields: Fields, whole: bool
+    ) -> Answer:
+        """Change the reply in place. Unless it must be `whole`, a stream stays one."""
+        strict = bool(exchange.numeric_errors) and is_json_type(fields.get(b"content-type", b""))
+        kind, encoding = Body.OTHER, fields.get(b"content-encoding", b"").strip().lower()
+        reply.body = peeked = Peeked(body)
+        # Without rules only the code is wanted, which a long reply does not have.
+        if reply.status != 206 and (self.rewrites or (body.length or 0) <= SMALL_CHUNK_BYTES):
+            kind, encoding = await _identify(peeked, fields, encoding, strict and self.rewrites)
+        if kind is Body.OTHER or (kind is not Body.JSON and not self.rewrites):
+            if not encoding and self.rewrites:
+                reply.headers = [
+                    one for one in reply.headers if one[0].lower() != b"content-encoding"
+                ]
+            if whole:
+                reply.body = await self._keep(peeked)
+            return Answer(reply)
+        source: Stream = peeked
+        if encoding in ENCODINGS:
+            source = Inflated(self.clock, peeked, self.limits.reply_inflated_bytes)
+        if self.rewrites or source is not peeked:
+            reply.headers = [one for one in reply.headers if one[0].lower() not in _OUTDATED]
+        batch, text_bytes = Batch(self.images), self.limits.reply_text_bytes
+        if kind is Body.JSON:
+            rewriter = Rewriter(self.rules, batch.new_image, text_bytes, strict=strict)
+            await self._read_document(_Reading(self, source, batch), rewriter, reply)
+        else:
+            events = EventRewriter(self.rules, batch.new_image, text_bytes, kind is Body.LINES)
+            reply.body = stream = _Events(_Reading(self, source, batch), events, exchange)
+            if not whole:
+                return Answer(reply)
+            reply.body, reply.links = await self._keep(stream.unlinked()), stream.links
+        exchange.record.images = len(reply.links or ())
+        return Answer(reply, batch)
+
+    async def _read_document(self, reading: "_Reading", rewriter: Rewriter, reply: Reply) -> None:
         try:
-            inflater = _Inflater.wanted_by(call, self._limits.reply_inflated_bytes)
-            while chunk := await call.read():
+            empty = True
+            while chunk := await reading.next(rewriter.held_bytes):
+                rewriter.feed(chunk)
                 empty = False
-                for piece in inflater.feed(chunk) if inflater else (chunk,):
-                    rewriter.feed(piece)
-                    batch.send_if_large()
-                    if batch.files.congested:
-                        await _wait_for_disk(batch, call)
-                    elif inflater and len(piece) == CHUNK_BYTES:
-                        await deferLater(clock, 0)  # One chunk can inflate a thousandfold.
-            if inflater and not empty:
-                inflater.finish()
-            return Offloaded(None if empty else rewriter.finish(), batch, self._links)
-        except BaseException as error:
-            batch.discard()
-            if isinstance(error, Unusable):
-                raise BadReply(str(error)) from None
-            raise
-
-
-async def _wait_for_disk(batch: Batch, call: Call) -> None:
-    """The time that the disk takes does not count against the worker."""
-    clock = call.origin.reactor
-    began = clock.seconds()
-    await batch.files.wait_for_room()
-    if call.finish_by is not None:
-        call.finish_by += clock.seconds() - began
-
-
-class Offloaded:
-    """A reply that has been read, while its images may still be on their way to the store."""
-
-    def __init__(self, rewritten: Rewritten | None, batch: Batch, links: Links) -> None:
-        self.code = rewritten.code if rewritten else None
-        self._document = rewritten.document if rewritten else None
-        self._batch = batch
-        self._links = links
-
-    async def reply(self, exchange: Exchange, status: int, headers: list[Header]) -> Reply:
-        try:
-            await self._batch.commit()
+            reply.body = b""
+            if not empty:
+                (text, reply.links), _, reply.code = rewriter.finish()
+                small = len(text) <= SMALL_CHUNK_BYTES
+                reply.body = bytes(text) if small else await self._keep(Whole(text))
         except BaseException:
-            self.discard()
+            reading.batch.discard()
             raise
-        reply = Reply(status, [one for one in headers if one[0].lower() not in _OUTDATED])
-        if self._document is not None:
-            reply.document = self._document
-            reply.body = self._links.render(self._document, exchange)
-            exchange.images = len(self._document.links)
-        return reply
+        finally:
+            reading.end()
 
-    def discard(self) -> None:
-        self._batch.discard()
+    async def _keep(self, body: Stream) -> bytes | Spooled:
+        kept = await self.replies.collect(body, self.limits.reply_inflated_bytes)
+        if kept.length > SMALL_CHUNK_BYTES:
+            return kept
+        return await read_all(kept, SMALL_CHUNK_BYTES)
 
 
-class _Inflater:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._size = 0
-        self._zlib = zlib.decompressobj(_GZIP_OR_ZLIB)
-
-    @classmethod
-    def wanted_by(cls, call: Call, limit: int) -> "_Inflater | None":
-        encoding = call.fields.get(b"content-encoding", b"").strip().lower()
-        if encoding in (b"gzip", b"x-gzip", b"deflate"):
-            return cls(limit)
-        if encoding not in (b"", b"identity"):
+async def _identify(
+    body: Peeked, fields: Fields, encoding: bytes, strict: bool
+) -> tuple[Body, bytes]:
+    """What the body is, and its true encoding, whatever its labels say."""
+    if encoding not in (b"", b"identity", *ENCODINGS):
+        if strict:
             raise Unusable("the reply has a Content-Encoding other than gzip")
-        return None
+        return Body.OTHER, encoding
+    if strict:
+        return Body.JSON, encoding
+    label, head, ended = fields.get(b"content-type", b""), b"", False
+    while True:
+        text = inflated_start(head, SNIFF_BYTES) if encoding in ENCODINGS else head
+        if text is None and encoding == b"deflate":
+            return Body.OTHER, encoding  # It may be raw deflate, which has no mark to know it by.
+        if text is None:
+            encoding, text = b"", head
+        enough = ended or len(head) >= SNIFF_BYTES
+        if (text or enough or encoding not in ENCODINGS) and (kind := sniff(label, text, enough)):
+            return kind, encoding
+        more = await body.peek()
+        head, ended = head + more[:SNIFF_BYTES], not more
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        while True:
-            if self._zlib.eof:
-                if not data:
-                    return
-                self._zlib = zlib.decompressobj(_GZIP_OR_ZLIB)  # Another gzip member follows.
-            try:
-                piece = self._zlib.decompress(data, CHUNK_BYTES)
-            except zlib.error:
-                raise Unusable("the reply is not valid gzip") from None
-            data = self._zlib.unused_data if self._zlib.eof else self._zlib.unconsumed_tail
-            self._size += len(piece)
-            if self._size > self._limit:
-                raise Unusable(f"the reply inflates to over {self._limit} bytes")
-            yield piece
-            if not data and len(piece) < CHUNK_BYTES:
-                return
 
-    def finish(self) -> None:
-        if not self._zlib.eof:
-            raise Unusable("the reply's gzip stream ends too soon")
+class _Reading:
+    """Reads a reply only as fast as the image store and the shared memory allow."""
+
+    def __init__(self, offload: Offload, source: Stream, batch: Batch) -> None:
+        self.offload = offload
+        self._source = source
+        self.batch = batch
+
+    async def next(self, held_bytes: int, size: int = CHUNK_BYTES) -> bytes:
+        budget, files = self.offload.budget, self.batch.files
+        self.batch.send_if_large()
+        budget.hold(self, held_bytes)
+        if files.congested:
+            await files.wait_for_room()
+        if budget.must_wait(self):
+            await budget.wait_for_room(self)
+        return await self._source.read(size)
+
+    def end(self) -> None:
+        self.offload.budget.hold(self, 0)
+        self._source.close()
+
+
+class _Events:
+    """Each event goes on as soon as it is whole and its images are stored."""
+
+    length: int | None = None
+
+    def __init__(self, reading: _Reading, rewriter: EventRewriter, exchange: Exchange) -> None:
+        self.links: list[Link] = []
+        self._reading = reading
+        self._rewriter: EventRewriter | None = rewriter
+        self._exchange = exchange
+        self._offset: int | None = None
+
+    def unlinked(self) -> "_Events":
+        """For a reply that is kept: gather the links, and leave the images to its answer."""
+        self._offset = 0
+        return self
+
+    async def read(self, size: int = CHUNK_BYTES) -> bytes:
+        text = b""
+        while not text and (rewriter := self._rewriter) is not None:
+            if chunk := await self._reading.next(rewriter.held_bytes, size):
+                ready = rewriter.feed(chunk)
+            else:
+                ready = rewriter.finish()
+                self._rewriter = None
+            text = b"".join([await self._text(one) for one in ready])
+        return text
+
+    async def _text(self, event: Rewritten) -> bytes:
+        text, links = event.document
+        if self._offset is not None:
+            self.links += [(self._offset + offset, name) for offset, name in links]
+            self._offset += len(text)
+        elif links:
+            await self._reading.batch.commit(event.images)
+            self._exchange.record.images += len(links)
+            return self._reading.offload.links.render(text, links, self._exchange.request.origin)
+        return text
+
+    def close(self) -> None:
+        if self._offset is None or self._rewriter is not None:
+            self._reading.batch.discard()
+        self._reading.end()

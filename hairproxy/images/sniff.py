@@ -25,6 +25,10 @@ _OPENING = re.compile(rb"[\[\s]*+(?:\{\s*+)?")
 _LINE_END = re.compile(rb"[\r\n]")
 
 
+def is_json_type(content_type: bytes) -> bool:
+    return _JSON_TYPE.fullmatch(content_type.partition(b";")[0].strip().lower()) is not None
+
+
 def sniff(content_type: bytes, head: bytes, ended: bool = False) -> Body | None:
     """`head` is the body so far, and `ended` says that it is all. None asks for more of it."""
     label = content_type.partition(b";")[0].strip().lower()
@@ -32,7 +36,7 @@ def sniff(content_type: bytes, head: bytes, ended: bool = False) -> Body | None:
         return Body.EVENTS
     if _LINES_TYPE.fullmatch(label):
         return Body.LINES
-    labelled_json = _JSON_TYPE.fullmatch(label) is not None
+    labelled_json = is_json_type(label)
     if label.startswith(_MEDIA_TYPES) and not labelled_json:
         return Body.OTHER
     may_wait = not ended and len(head) < SNIFF_BYTES

@@ -1,6 +1,7 @@
 """The stored images: batches that are kept or dropped whole, and the periodic clean-up."""
 
 import time
+from collections.abc import Collection
 
 from twisted.internet.defer import FirstError, gatherResults
 from twisted.python.failure import Failure
@@ -107,17 +108,18 @@ class Batch:
                     del self.unsent[image]
         self.unsent_bytes = sum(image.unsent_bytes for image in self.unsent)
 
-    async def commit(self) -> None:
-        """Return once every image is whole and durable."""
-        early = [one for one in self._images if not (one.discarded or one in self.unsent)]
+    async def commit(self, only: Collection[object] | None = None) -> None:
+        """Return once every image, or each of those given, is whole and durable."""
+        kept = [one for one in self._images if not one.discarded and (only is None or one in only)]
+        early = [one for one in kept if one not in self.unsent]
         self._send()
-        kept = [image for image in self._images if not image.discarded]
         if kept:
             written = gatherResults([image.written for image in kept], consumeErrors=True)
             await self.files.bounded(written.addErrback(_first_failure))
             await self.files.confirm(early)
             self._image_store.count(len(kept), sum(image.size for image in kept))
-        self._images = []
+        done = set(kept)
+        self._images = [one for one in self._images if not (one in done or one.discarded)]
 
     def discard(self) -> None:
         for image in self._images:

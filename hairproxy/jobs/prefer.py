@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from hairproxy.exchange import Exchange, Header, tokens
+from hairproxy.exchange import Exchange
+from hairproxy.headers import Header, tokens
 
 MAX_WAIT_SECONDS = 120
 

@@ -6,17 +6,19 @@ a new FORMAT and a migration.
 
 import re
 import secrets
-from collections.abc import Callable
 from typing import Literal, Protocol
 
 import msgspec
 
-from hairproxy.exchange import Header
+from hairproxy.errors import GatewayError
+from hairproxy.exchange import Link, Request
+from hairproxy.headers import Header
+from hairproxy.runtime import Event
 
 FORMAT = 1
 URL_PREFIX = "/jobs/"
 ID_PATTERN = "[0-9a-f]{32}"
-FILE_NAMES = re.compile(rf"{ID_PATTERN}\.(?:upload|result)")
+FILE_NAMES = re.compile(rf"{ID_PATTERN}\.(?:upload|credentials|result)")
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -25,28 +27,13 @@ def new_id() -> str:
     return secrets.token_hex(16)
 
 
-class Request(msgspec.Struct, frozen=True):
-    id: str
-    route: str
-    method: bytes
-    target: bytes
-    headers: list[Header]
-    identity: list[Header]
-    peer: str
-    client: str
-    trusted: bool
-    scheme: bytes
-    host: bytes
-    has_body: bool
-
-
 class Result(msgspec.Struct, frozen=True):
     """The body lacks its image URLs. A short one is here, and a longer one in `file`."""
 
     status: int
     headers: list[Header]
     outcome: str
-    links: list[tuple[int, str]]
+    links: list[Link]
     body: bytes = b""
     file: str | None = None
 
@@ -64,6 +51,9 @@ class Job(msgspec.Struct, frozen=True):
     runs: int = 0
     expires: float | None = None
     result: Result | None = None
+    # Credentials are not in `request`, but in a file beside the upload.
+    has_credentials: bool = False
+    upload_bytes: int | None = None
 
     @property
     def finished(self) -> bool:
@@ -73,18 +63,31 @@ class Job(msgspec.Struct, frozen=True):
     def upload_file(self) -> str:
         return f"{self.id}.upload"
 
+    @property
+    def credentials_file(self) -> str:
+        return f"{self.id}.credentials"
+
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Job).decode
 
 
 class Ledger(Protocol):
-    """Every method raises GatewayError if the ledger is out of reach."""
+    """A method raises GatewayError if the ledger is out of reach. A write may then have been made
+    all the same, but not after any later call.
+    """
 
-    # Called for each change, whichever instance made it.
-    on_change: Callable[[str, str], None]
-    # Called when the ledger may have lost the jobs that this instance holds.
-    on_amnesia: Callable[[], None]
+    # A job's id and new status, whichever instance made the change.
+    changed: Event[str, str]
+    # The ledger may have lost the jobs that this instance holds.
+    reconnected: Event[[]]
+
+    @property
+    def full(self) -> bool:
+        """Whether it takes no new jobs, though those that it has can go on."""
+
+    def obstacle(self) -> GatewayError | None:
+        """Why it is known not to take changes at present."""
 
     def open(self) -> None: ...
 
@@ -94,6 +97,9 @@ class Ledger(Protocol):
         """Store the job as this instance's, unless its key or id is taken: then return that job."""
 
     async def get(self, job_id: str) -> Job | None: ...
+
+    async def holds(self, job_id: str) -> bool:
+        """Whether the job is still this instance's to run. It never waits for a write."""
 
     async def find(self, key: str) -> Job | None: ...
 

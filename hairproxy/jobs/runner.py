@@ -1,304 +1,326 @@
-"""Stores jobs, runs them through their route, and records how they ended."""
+"""Takes jobs in, runs each through its route, and records how it ended."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
+from twisted.internet.interfaces import IReactorTime
 from twisted.internet.task import deferLater
 
-from hairproxy.config.schema import KIB, Config, Jobs
-from hairproxy.errors import Cause, GatewayError, client_gone, internal_error
-from hairproxy.exchange import Exchange, Handler, Header, Reply, add_field
-from hairproxy.http.call import CallFailed
+from hairproxy import envelopes
+from hairproxy.config.schema import Config, Jobs
+from hairproxy.errors import Cause, GatewayError, internal_error
+from hairproxy.exchange import Exchange, Reply, Request
+from hairproxy.forwarding.forwarder import Delivery, Forwarder
+from hairproxy.headers import fields_of, is_credential
 from hairproxy.jobs import prefer
-from hairproxy.jobs.record import FILE_NAMES, Job, Ledger, Request, Result, Status, new_id
-from hairproxy.runtime import Reactor, Threads, Timer, log, spawn, warn_once
-from hairproxy.scheduling.pool import Pool
-from hairproxy.spool import Spool
-from hairproxy.storage.asyncstore import AsyncStore
-from hairproxy.storage.cleanup import sweep
-from hairproxy.streams import TooLong, Whole
+from hairproxy.jobs.files import JobFiles, Missing
+from hairproxy.jobs.idempotency import is_final
+from hairproxy.jobs.lifecycle import Change, Step
+from hairproxy.jobs.openjob import RETRY_SECONDS, OpenJob
+from hairproxy.jobs.record import Job, Ledger, Result, Status, new_id
+from hairproxy.runtime import Timer, log, spawn, warn_once
 
-INLINE_RESULT_BYTES = 2 * KIB
+T = TypeVar("T")
+
 TEND_SECONDS = 1
 SWEEP_SECONDS = 3600
-RETRY_SECONDS = 0.5
-_CREDENTIALS = (b"authorization", b"proxy-authorization", b"cookie", b"x-internal-token")
-
-
-class Lane(NamedTuple):
-    """What is left of a route once a request has been let in."""
-
-    forward: Handler
-    pool: Pool
-    require_space: Callable[[], None]
-
-
-class Held:
-    """A job that this instance is to run."""
-
-    def __init__(self, job: Job, exchange: Exchange) -> None:
-        self.job = job
-        self.exchange = exchange
-        self.pool: Pool | None = None
-        self.started: float | None = None
 
 
 class Runner:
-    settings: Jobs
-
     def __init__(
         self,
-        reactor: Reactor,
+        clock: IReactorTime,
+        config: Callable[[], Config],
         ledger: Ledger,
-        files: AsyncStore,
-        spool: Spool,
-        find_lane: Callable[[bytes], Lane | None],
+        files: JobFiles,
+        forwarder: Forwarder,
         ended: Callable[[Exchange, int, Status], None],
+        wall_clock: Callable[[], float] = time.time,
     ) -> None:
+        self.clock = clock
+        self.wall_clock = wall_clock
         self.ledger = ledger
         self.files = files
-        self.held: dict[str, Held] = {}
-        self.threads = Threads(reactor, "jobs", 2)
+        self.forwarder = forwarder
+        self.open: dict[str, OpenJob] = {}
         self.stopping = False
-        self._reactor = reactor
-        self._spool = spool
-        self._find_lane = find_lane
+        self._config = config
         self._ended = ended
-        self._timers = Timer(reactor, self._adopt), Timer(reactor, self._expire)
-        self._sweeper = Timer(reactor, self._sweep)
-        ledger.on_amnesia = lambda: spawn(self._store_again())
+        self._waiting_for_store = 0
+        self._timers = (
+            (Timer(clock, self._adopt), TEND_SECONDS),
+            (Timer(clock, self._expire), TEND_SECONDS),
+            (Timer(clock, self._sweep), SWEEP_SECONDS),
+        )
+        ledger.changed.listen(self._changed_elsewhere)
+        ledger.reconnected.listen(lambda: spawn(self._store_again()))
 
-    def configure(self, config: Config) -> None:
-        assert config.jobs is not None
-        self.settings, self._config = config.jobs, config
-        self.files.min_free_bytes = config.images.min_free_bytes
+    @property
+    def settings(self) -> Jobs:
+        settings = self._config().jobs
+        assert settings is not None
+        return settings
 
     def start(self) -> None:
-        self.files.start()
+        self.files.store.start()
         self.ledger.open()
-        for timer in self._timers:
-            timer.start(TEND_SECONDS)
-        self._sweeper.start(SWEEP_SECONDS)
+        for timer, seconds in self._timers:
+            timer.start(seconds)
 
     def wind_down(self) -> None:
         """Start no more jobs that nobody is waiting for. They stay stored for the next process."""
         self.stopping = True
-        for timer in (*self._timers, self._sweeper):
+        for timer, _ in self._timers:
             timer.stop()
-        for held in list(self.held.values()):
-            if held.exchange.patient_until is not None and held.started is None:
-                held.exchange.hang_up()
+        # From the back, so that none is handed the place of one that leaves.
+        for job in reversed(list(self.open.values())):
+            job.settle()
 
     async def stop(self) -> None:
-        self.files.stop()
+        self.files.store.stop()
         await self.ledger.close()
 
+    def obstacle(self) -> GatewayError | None:
+        """Why no job can be taken or started now: its result could not be kept."""
+        return self.ledger.obstacle() or self.files.store.obstacle()
+
+    @property
+    def takes_jobs(self) -> bool:
+        return not (self.obstacle() or self.ledger.full or self._waiting_for_store)
+
+    # Taking a job in.
+
     async def accept(
-        self, exchange: Exchange, lane: Lane, key: str | None, content: str | None, patient: bool
+        self, exchange: Exchange, key: str | None, fingerprint: str | None, waits: bool
     ) -> tuple[Job, bool]:
-        """Return the job once it is durable, and whether another request made it first."""
-        lane.require_space()
-        self.files.require_space()
-        lane.pool.make_room(exchange.caller)
-        headers = prefer.without_ours(exchange.headers)
+        """Return the job once it is durable, and whether another request made it first.
+
+        A job that `waits` does so for as long as jobs may; any other, as long as a request.
+        """
+        destination = self.forwarder.find(exchange.request)
+        if destination is None:
+            raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
+        if error := destination.job_obstacle() or self.obstacle():
+            raise error
+        request = replace(exchange.request, headers=prefer.without_ours(exchange.request.headers))
+        credentials = [one for one in request.headers if is_credential(one[0])]
         job = Job(
             new_id(),
-            _request(exchange, [one for one in headers if one[0].lower() not in _CREDENTIALS]),
-            lane.pool.name,
-            exchange.user,
+            replace(request, headers=[one for one in request.headers if one not in credentials]),
+            destination.pool.name,
+            request.user,
             bool(exchange.numeric_errors),
             key,
-            content,
-            time.time(),
+            fingerprint,
+            self.wall_clock(),
+            has_credentials=bool(credentials),
+            upload_bytes=exchange.upload.length if exchange.upload else None,
         )
-        lane.pool.reserved += 1
+        with destination.pool.scheduler.promise(request.caller):
+            try:
+                await self.files.save_request(job, credentials, exchange.upload)
+            except GatewayError:
+                spawn(self.files.remove_request(job))
+                raise
+            opened = self._open(job, request, Step.ACCEPTING, waits)
+            opened.exchange.upload, exchange.upload = exchange.upload, None
+            opened.exchange.record.trace = (
+                exchange.record.trace and exchange.record.trace.continued()
+            )
+            try:
+                stored = await self.ledger.add(job)
+            except GatewayError:
+                spawn(self._find_out(opened))
+                raise
+        self._admit(opened, stored.id == job.id)
+        return stored, stored.id != job.id
+
+    def _open(self, job: Job, request: Request, step: Step, waits: bool) -> OpenJob:
+        now = self.clock.seconds()
+        exchange = Exchange(request, fields_of(request.headers), now)
+        exchange.numeric_errors = job.numeric_errors
+        until = now + job.created + self.settings.wait_seconds - self.wall_clock()
+        self.open[job.id] = opened = OpenJob(self, job, step, exchange, until if waits else None)
+        return opened
+
+    def _admit(self, job: OpenJob, stored: bool) -> None:
+        if not stored:
+            spawn(self.files.remove_request(job.lifecycle.record))
+        job.apply(Change.STORED if stored else Change.LOSE)
+        spawn(self._run(job))
+
+    async def _find_out(self, job: OpenJob) -> None:
+        """The write failed as far as we know, but may have been made. The client got an error."""
         try:
-            if exchange.upload is not None:
-                await self.files.put(job.upload_file, exchange.upload.open())
-            stored = await self.ledger.add(job)
+            stored = await self._persevere(lambda: self.ledger.get(job.id), lambda: self.stopping)
         except GatewayError:
-            self.files.remove(job.upload_file)
-            raise
+            job.apply(Change.LOSE)
+            return job.exchange.release()
+        if stored is not None and stored.key is None:
+            # The client will send it again. With a key, that would have joined this job.
+            job.apply(Change.CANCEL, self._finished(stored, "cancelled", None))
+        job.wait_until = self.clock.seconds() + self.settings.wait_seconds
+        return self._admit(job, stored is not None)
+
+    async def _adopt(self) -> None:
+        try:
+            while not self.stopping and (found := await self.ledger.adopt()):
+                log.info("taking up {count} unfinished jobs", count=len(found))
+                found.sort(key=lambda job: (not job.runs, job.created))
+                jobs = [
+                    self._open(job, replace(job.request, user=job.user), Step.QUEUED, waits=True)
+                    for job in found
+                    if job.id not in self.open
+                ]
+                for job in jobs:
+                    job.settle()
+                # One by one, so that they keep their order.
+                for job in jobs:
+                    spawn(self._run(job, await self._load(job)))
+        except GatewayError:
+            pass  # The ledger has said why, and the next round tries again.
+
+    async def _load(self, job: OpenJob) -> GatewayError | None:
+        """Get an adopted job ready to run, or return why it cannot."""
+        record, exchange = job.lifecycle.record, job.exchange
+        if record.runs >= self.settings.max_runs:
+            return GatewayError(Cause.RETRIES_SPENT, "the job was interrupted too often")
+        try:
+            exchange.cancellation.check()
+            credentials, exchange.upload = await self._persevere(
+                lambda: self.files.load_request(record), lambda: self._out_of_time(job)
+            )
+        except Missing as missing:
+            warn_once("job files", f"{missing} is missing or damaged in {self.files.store.store}")
+            return GatewayError(Cause.STORAGE, "the job's upload is lost")
+        except GatewayError as error:
+            return error
+        exchange.request = replace(exchange.request, headers=record.request.headers + credentials)
+        exchange.fields = fields_of(exchange.request.headers)
+        return None
+
+    # Running it.
+
+    async def _run(self, job: OpenJob, refusal: GatewayError | None = None) -> None:
+        exchange = job.exchange
+        try:
+            exchange.cancellation.check()
+            if refusal is not None:
+                raise refusal
+            job.delivery = Delivery(self.forwarder, exchange, job)
+            reply = await job.delivery.run()
+            try:
+                result = await self._save_result(job, reply)
+            finally:
+                reply.discard()
+        except Exception as error:
+            if not isinstance(error, GatewayError):
+                log.failure("job of request {id} failed", id=exchange.request.id)
+                error = internal_error()
+            if exchange.cancellation.reason is not None:
+                job.apply(Change.RETURN)
+                job.apply(Change.STOP)
+                return
+            reply = envelopes.error_reply(exchange, error, self._config().numeric_errors_as_200)
+            result = await self._save_result(job, reply)
         finally:
-            lane.pool.reserved -= 1
-        if stored.id != job.id:
-            self.files.remove(job.upload_file)
-            return stored, True
-        held = self._hold(job, headers, patient)
-        held.exchange.trace = exchange.trace and exchange.trace.continued()
-        held.exchange.upload, exchange.upload = exchange.upload, None
-        spawn(self._run(held, lane))
-        return job, False
+            job.delivery = None
+            exchange.release()
+        served = result.outcome == "ok"
+        end = self._finished(job.lifecycle.record, "done" if served else "failed", result)
+        if served and is_final(reply):
+            end = replace(end, key=job.lifecycle.record.key)
+        if not job.apply(Change.FINISH, end):
+            await self.files.remove_result(result)
 
-    async def cancel(self, job: Job) -> bool:
-        cancelled = self._finished(job, "cancelled", None)
-        if done := await self.ledger.replace(cancelled, only_if_queued=True):
-            await self.files.remove(job.upload_file)
-        return done
+    def _save_result(self, job: OpenJob, reply: Reply) -> Awaitable[Result]:
+        outcome = job.exchange.record.outcome
+        return self._persevere(
+            lambda: self.files.save_result(reply, outcome), lambda: self._out_of_time(job)
+        )
 
-    def _hold(self, job: Job, headers: list[Header], patient: bool) -> Held:
-        request, now = job.request, self._reactor.seconds()
-        fields: dict[bytes, bytes] = {}
-        for name, value in headers:
-            add_field(fields, name, value)
-        exchange = Exchange(request.method, request.target, headers, fields, now)
-        exchange.id, exchange.user, exchange.identity = request.id, job.user, request.identity
-        exchange.peer, exchange.client = request.peer, request.client
-        exchange.trusted, exchange.scheme = request.trusted, request.scheme
-        exchange.host, exchange.numeric_errors = request.host, job.numeric_errors
-        exchange.route = request.route
-        exchange.resumed = job.status == "running"
-        if patient:
-            exchange.patient_until = now + job.created + self.settings.wait_seconds - time.time()
-            exchange.gone = self.stopping
-        held = self.held[job.id] = Held(job, exchange)
-        exchange.before_attempt = lambda: self._mark_running(held)
-        return held
+    def _out_of_time(self, job: OpenJob) -> bool:
+        until = job.lifecycle.record.created + self.settings.wait_seconds
+        return job.exchange.cancellation.reason is not None or self.wall_clock() > until
 
-    async def _mark_running(self, held: Held) -> None:
-        if held.started is None:
-            held.started = self._reactor.seconds()
-            running = replace(held.job, status="running", runs=held.job.runs + 1)
-            if not await self._persist(running):
-                raise client_gone()  # It was cancelled, or another instance took it over.
-            held.job = running
-
-    async def _persist(self, job: Job) -> bool:
-        """Wait out a ledger that is away."""
-        until = self._reactor.seconds() + self.settings.wait_seconds
+    async def _persevere(self, work: Callable[[], Awaitable[T]], enough: Callable[[], bool]) -> T:
+        """Wait out a store that is away."""
         while True:
             try:
-                return await self.ledger.replace(job)
+                return await work()
             except GatewayError:
-                if self._reactor.seconds() > until:
-                    return False
-                await deferLater(self._reactor, RETRY_SECONDS)
+                if enough():
+                    raise
+            self._waiting_for_store += 1
+            await deferLater(self.clock, RETRY_SECONDS)
+            self._waiting_for_store -= 1
 
-    async def _run(self, held: Held, lane: Lane | GatewayError) -> None:
-        exchange = held.exchange
-        try:
-            try:
-                if isinstance(lane, GatewayError):
-                    raise lane
-                held.pool = lane.pool
-                result = await self._result(exchange, await lane.forward(exchange))
-            except GatewayError as error:
-                if error.cause in (Cause.CLIENT_GONE, Cause.STOPPING):
-                    return
-                result = await self._refusal(exchange, error)
-            except Exception:
-                log.failure("job of request {id} failed", id=exchange.id)
-                result = await self._refusal(exchange, internal_error())
-            status: Status = "done" if result.outcome == "ok" else "failed"
-            if await self._persist(self._finished(held.job, status, result)):
-                self.files.remove(held.job.upload_file)
-                self._ended(exchange, result.status, status)
-            elif result.file:
-                self.files.remove(result.file)
-        finally:
-            exchange.release()
-            del self.held[held.job.id]
-
-    async def _refusal(self, exchange: Exchange, error: GatewayError) -> Result:
-        reply = exchange.refusal(error, self._config.numeric_errors_as_200)
-        return await self._result(exchange, reply)
-
-    async def _result(self, exchange: Exchange, reply: Reply) -> Result:
-        body, links = reply.document or (reply.body, [])
-        result = Result(reply.status, reply.headers, exchange.outcome, links)
-        if isinstance(body, bytes) and len(body) <= INLINE_RESULT_BYTES:
-            return replace(result, body=body)
-        name = f"{new_id()}.result"
-        try:
-            stream = Whole(body) if isinstance(body, bytes) else body
-            await self.files.put(name, stream, self._config.limits.reply_inflated_bytes)
-        except (CallFailed, TooLong) as error:
-            exchange.detail = f"{exchange.worker}: {error}"
-            raise GatewayError(Cause.RETRIES_SPENT, "the upstream's reply was cut") from None
-        return replace(result, file=name)
+    # Its end.
 
     def _finished(self, job: Job, status: Status, result: Result | None) -> Job:
-        """Only a worker's answer is remembered under the idempotency key."""
+        """Nothing private is kept, and the key is free again."""
         return replace(
             job,
             status=status,
             result=result,
-            key=job.key if status == "done" else None,
-            expires=time.time() + self.settings.keep_seconds,
-            request=replace(job.request, headers=[], identity=[]),
+            key=None,
+            expires=self.wall_clock() + self.settings.keep_seconds,
+            request=replace(job.request, target=job.request.path, headers=[], identity=[]),
         )
 
-    async def _adopt(self) -> None:
-        try:
-            while not self.stopping and (jobs := await self.ledger.adopt()):
-                log.info("taking up {count} unfinished jobs", count=len(jobs))
-                for job in sorted(jobs, key=lambda job: (job.status != "running", job.created)):
-                    if job.id not in self.held and not self.stopping:
-                        held = self._hold(job, job.request.headers, patient=True)
-                        spawn(self._run(held, await self._resume(held)))
-        except GatewayError:
-            pass  # The ledger has said why, and the next round tries again.
+    async def cancel(self, job: Job) -> None:
+        """Cancel it if it has not started. The ledger then says so, now or soon."""
+        cancelled = self._finished(job, "cancelled", None)
+        if (opened := self.open.get(job.id)) is not None:
+            opened.apply(Change.CANCEL, cancelled)
+        elif await self.ledger.replace(cancelled, only_if_queued=True):
+            await self.files.remove_request(job)
 
-    async def _resume(self, held: Held) -> Lane | GatewayError:
-        job, exchange = held.job, held.exchange
-        if job.runs >= self.settings.max_runs:
-            return GatewayError(Cause.RETRIES_SPENT, "the job was interrupted too often")
-        while job.request.has_body and exchange.upload is None and not exchange.gone:
-            try:
-                stream = await self.files.open(job.upload_file)
-                if stream is None:
-                    warn_once("job upload", f"an upload is missing from {self.files.store}")
-                    return GatewayError(Cause.STORAGE, "the job's upload is lost")
-                exchange.upload = await self._spool.collect(stream)
-            except GatewayError as error:
-                if self._reactor.seconds() > (exchange.patient_until or 0):
-                    return error
-                await deferLater(self._reactor, RETRY_SECONDS)
-        lane = self._find_lane(exchange.path)
-        return lane or GatewayError(Cause.NOT_FOUND, "the job's route is gone")
+    def closed(self, job: OpenJob, saved: bool) -> None:
+        del self.open[job.id]
+        record = job.lifecycle.record
+        if not saved:
+            spawn(self._tidy(record))
+        elif record.finished:
+            spawn(self.files.remove_request(record))
+            if record.result is not None:
+                self._ended(job.exchange, record.result.status, record.status)
+
+    async def _tidy(self, ours: Job) -> None:
+        """A job that we lost may be another instance's now, which then needs its files."""
+        try:
+            stored = await self.ledger.get(ours.id)
+        except GatewayError:
+            return
+        if stored is not None and stored.finished:
+            await self.files.remove_request(ours)
+        if stored is None or stored.result != ours.result:
+            await self.files.remove_result(ours.result)
+
+    def _changed_elsewhere(self, job_id: str, status: str) -> None:
+        job = self.open.get(job_id)
+        if job is not None and status == "cancelled" and job.lifecycle.step is not Step.ENDING:
+            job.apply(Change.LOSE)
 
     async def _store_again(self) -> None:
+        """The ledger may have come back empty. A job that is ending is stored by its own write."""
         try:
-            for held in list(self.held.values()):
-                if held.job.id in self.held:
-                    await self.ledger.add(held.job)
+            for job in list(self.open.values()):
+                if job.lifecycle.step in (Step.QUEUED, Step.OFFERED, Step.RUNNING):
+                    await self.ledger.add(job.lifecycle.record)
         except GatewayError:
             pass  # It is called again when the ledger is back.
 
     async def _expire(self) -> None:
         try:
-            while jobs := await self.ledger.expire(time.time()):
+            while jobs := await self.ledger.expire(self.wall_clock()):
                 for job in jobs:
-                    if job.result and job.result.file:
-                        await self.files.remove(job.result.file)
+                    await self.files.remove_result(job.result)
         except GatewayError:
             pass
 
     async def _sweep(self) -> None:
-        """Remove files whose record was never written, or was lost."""
         age = self.settings.wait_seconds + self.settings.keep_seconds + SWEEP_SECONDS
-        try:
-            await self.threads.run(
-                sweep, self.files.store, FILE_NAMES, time.time(), age, None, lambda: self.stopping
-            )
-        except OSError as error:
-            self.files.error(error)
-
-
-def _request(exchange: Exchange, headers: list[Header]) -> Request:
-    return Request(
-        exchange.id,
-        exchange.route,
-        exchange.method,
-        exchange.target,
-        headers,
-        list(exchange.identity),
-        exchange.peer,
-        exchange.client,
-        exchange.trusted,
-        exchange.scheme,
-        exchange.host,
-        exchange.upload is not None,
-    )
+        await self.files.sweep(age, lambda: self.stopping)

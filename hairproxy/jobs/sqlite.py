@@ -1,6 +1,7 @@
 """The ledger of a single instance. One thread owns the database."""
 
 import sqlite3
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.jobs.record import FORMAT, Job, decode, encode
-from hairproxy.runtime import Reactor, Threads, warn_once
+from hairproxy.runtime import Event, Reactor, Threads, warn_once, within
 
 T = TypeVar("T")
 
@@ -29,15 +30,23 @@ COMMIT;
 """
 UNFINISHED = "status IN ('queued', 'running')"
 EXPIRE_BATCH = 1000
+# After the first it counts as out of order, and after the second a call fails.
+SLOW_SECONDS, PATIENCE_SECONDS = 5, 60
 
 
 class SqliteLedger:
+    full = False
+
     def __init__(self, reactor: Reactor, folder: Path) -> None:
-        self.on_change: Callable[[str, str], None] = lambda job_id, status: None
-        self.on_amnesia: Callable[[], None] = lambda: None
+        self.changed: Event[str, str] = Event()
+        self.reconnected: Event[[]] = Event()
+        self._reactor = reactor
         self._path = folder / "jobs.sqlite3"
         self._thread = Threads(reactor, "ledger", 1)
         self._left_over: list[Job] = []
+        self._failing = False
+        # When each call that has not returned was made.
+        self._calls: deque[float] = deque()
 
     def open(self) -> None:
         self._path.touch(0o600)
@@ -61,15 +70,26 @@ class SqliteLedger:
             hint = "; is another hairproxy using it?" if "locked" in str(error) else ""
             raise ConfigError(f"jobs.dir: cannot open {self._path}: {error}{hint}") from None
 
+    def obstacle(self) -> GatewayError | None:
+        slow = self._calls and self._reactor.seconds() - self._calls[0] > SLOW_SECONDS
+        return _unavailable() if self._failing or slow else None
+
     async def close(self) -> None:
         await self._run(self._db.close)
 
     async def _run(self, work: Callable[..., T], *arguments: object) -> T:
+        def returned(result: T) -> T:
+            self._calls.popleft()
+            return result
+
+        self._calls.append(self._reactor.seconds())
+        running = self._thread.run(work, *arguments).addBoth(returned)
         try:
-            return await self._thread.run(work, *arguments)
-        except sqlite3.Error as error:
+            return await within(self._reactor, PATIENCE_SECONDS, running)
+        except (sqlite3.Error, TimeoutError) as error:
+            self._failing = True
             warn_once("ledger", f"cannot use {self._path}: {error}")
-            raise GatewayError(Cause.STORAGE, "the gateway cannot store jobs at present") from None
+            raise _unavailable() from None
 
     def _select(self, condition: str, *values: Any) -> list[Job]:
         rows = self._db.execute(f"SELECT record FROM jobs WHERE {condition}", values)
@@ -88,6 +108,9 @@ class SqliteLedger:
     async def get(self, job_id: str) -> Job | None:
         return next(iter(await self._run(self._select, "id = ?", job_id)), None)
 
+    async def holds(self, job_id: str) -> bool:
+        return True  # The file's lock keeps every other process out.
+
     async def find(self, key: str) -> Job | None:
         return next(iter(await self._run(self._select, "key = ?", key)), None)
 
@@ -100,7 +123,7 @@ class SqliteLedger:
         row = (job.key, job.status, job.expires, encode(job), job.id)
         changed = await self._run(lambda: self._db.execute(statement, row).rowcount == 1)
         if changed:
-            self.on_change(job.id, job.status)
+            self.changed.fire(job.id, job.status)
         return changed
 
     async def adopt(self) -> list[Job]:
@@ -115,6 +138,10 @@ class SqliteLedger:
                 self._db.execute(f"DELETE FROM jobs WHERE id IN ({batch})", (now,))
             return jobs
 
+        if self._failing:
+            # Nothing else is written while it fails, so this is how it is found to work again.
+            await self._run(self._db.execute, f"PRAGMA user_version = {FORMAT}")
+            self._failing = False
         return await self._run(expire)
 
     async def position(self, job: Job) -> int:
@@ -125,3 +152,7 @@ class SqliteLedger:
         values = (job.upstream, job.created)
         ahead: int = await self._run(lambda: self._db.execute(statement, values).fetchone()[0])
         return ahead + 1
+
+
+def _unavailable() -> GatewayError:
+    return GatewayError(Cause.STORAGE, "the gateway cannot store jobs at present")

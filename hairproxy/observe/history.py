@@ -15,7 +15,7 @@ SAMPLE_SECONDS = 5
 SAMPLES = 3600 // SAMPLE_SECONDS
 FAILURES_KEPT = 30
 _NOT_FAILURES = ("ok", "accepted", "preflight")
-_MARKS = {"down": "x", "blamed": "x", "checking": "?", "drained": "-"}
+_MARKS = {"down": "x", "blamed": "x", "stuck": "x", "checking": "?", "drained": "-"}
 
 
 class Tally:
@@ -25,7 +25,7 @@ class Tally:
     wait_seconds = attempt_seconds = 0.0
 
 
-class Failure(msgspec.Struct):
+class FailedRequest(msgspec.Struct):
     time: float
     request_id: str
     method: str
@@ -44,23 +44,25 @@ class History:
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self._errors: Counter[str] = Counter()
         # Kept apart, so that a flood of clients' mistakes cannot push out a worker's failure.
-        self._ours: deque[Failure] = deque(maxlen=FAILURES_KEPT)
-        self._theirs: deque[Failure] = deque(maxlen=FAILURES_KEPT)
+        self._ours: deque[FailedRequest] = deque(maxlen=FAILURES_KEPT)
+        self._theirs: deque[FailedRequest] = deque(maxlen=FAILURES_KEPT)
         self._times: deque[float] = _series()
         self._error_series: deque[Counter[str]] = _series()
         self._upstreams: dict[str, dict[str, deque[float | None]]] = {}
         self._timelines: dict[str, dict[str, tuple[float, str]]] = {}
 
     def note(self, exchange: Exchange, status: int) -> None:
-        outcome = "retried" if exchange.outcome in _NOT_FAILURES else exchange.outcome
-        if outcome == "retried" and exchange.detail is None:
+        outcome = "retried" if exchange.record.outcome in _NOT_FAILURES else exchange.record.outcome
+        if outcome == "retried" and exchange.record.detail is None:
             return
         self._errors[outcome] += 1
-        method, path = exchange.method.decode(), shown_path(exchange)
-        failure = Failure(time.time(), exchange.id, method, path, status, outcome, exchange.detail)
+        method, path = exchange.request.method.decode(), shown_path(exchange)
+        failure = FailedRequest(
+            time.time(), exchange.request.id, method, path, status, outcome, exchange.record.detail
+        )
         (self._theirs if 400 <= status < 500 else self._ours).append(failure)
 
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[FailedRequest]:
         return sorted([*self._ours, *self._theirs], key=lambda failure: -failure.time)
 
     def sample(self, pools: dict[str, Pool], view: FleetView) -> None:
@@ -84,9 +86,9 @@ class History:
         now, timelines = pool.clock.seconds(), {}
         cap = pool.settings.dispatch.per_worker_concurrency or 1
         for worker in pool.workers:
-            busy = worker.busy_seconds + sum(now - one.started for one in worker.running.values())
+            busy = worker.busy_seconds + sum(now - one.started for one in worker.leases)
             before, marks = self._timelines.get(pool.name, {}).get(worker.url, (busy, ""))
-            elsewhere = view.running(worker) - len(worker.running)
+            elsewhere = view.running(pool, worker) - len(worker.leases)
             share = ((busy - before) / SAMPLE_SECONDS + elsewhere) / cap
             mark = _MARKS.get(view.state(pool, worker)[0], str(min(max(round(share * 9), 0), 9)))
             timelines[worker.url] = busy, (marks + mark)[-SAMPLES:]

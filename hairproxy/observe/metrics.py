@@ -74,8 +74,8 @@ class Metrics:
         self.queue_wait = histogram("queue_wait_seconds", "The wait for a worker.", "upstream")
 
     def count_request(self, exchange: Exchange, status: int, seconds: float) -> None:
-        route, outcome = exchange.route, exchange.outcome
-        self._requests(route, _METHODS.get(exchange.method, "other"), status, outcome).inc()
+        route, outcome = exchange.request.route, exchange.record.outcome
+        self._requests(route, _METHODS.get(exchange.request.method, "other"), status, outcome).inc()
         self._request_time(route).observe(seconds)
         if outcome in _AUTH_FAILURES:
             self._auth_failures(outcome).inc()

@@ -10,7 +10,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from hairproxy.config.schema import Tracing
-from hairproxy.exchange import Span, Trace
+from hairproxy.trace import Span, Trace
 
 TRACES_PATH = "/v1/traces"
 _SCOPE = InstrumentationScope("hairproxy")

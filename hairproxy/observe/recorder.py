@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import Tracing
-from hairproxy.exchange import Exchange, Span, random_hex
+from hairproxy.exchange import Exchange
 from hairproxy.observe.history import History
 from hairproxy.observe.metrics import Metrics
 from hairproxy.observe.requestlog import RequestLog
-from hairproxy.scheduling.attempt import Attempt
 from hairproxy.scheduling.pool import Pool
+from hairproxy.trace import Span, random_hex
 
 if TYPE_CHECKING:
     from hairproxy.observe.otlp import Exporter
@@ -32,8 +32,8 @@ class Recorder:
             self.exporter = Exporter(tracing)
 
     def request_ended(self, exchange: Exchange, status: int) -> None:
-        if status >= 500 and exchange.outcome == "ok":
-            exchange.outcome = "upstream_error"
+        if status >= 500 and exchange.record.outcome == "ok":
+            exchange.record.outcome = "upstream_error"
         seconds = self._record(exchange, status, None)
         self.metrics.count_request(exchange, status, seconds)
 
@@ -43,43 +43,44 @@ class Recorder:
 
     def _record(self, exchange: Exchange, status: int, job: str | None) -> float:
         now = self._clock.seconds()
-        self.log.add(exchange, status, now - exchange.started, job)
+        self.log.add(exchange, status, now - exchange.record.started, job)
         self.history.note(exchange, status)
-        trace = exchange.trace
+        trace = exchange.record.trace
         if self.exporter is not None and trace is not None and trace.spans is not None:
             attributes: dict[str, str | int] = {
-                "http.request.method": exchange.method.decode(),
-                "http.route": exchange.route,
+                "http.request.method": exchange.request.method.decode(),
+                "http.route": exchange.request.route,
                 "http.response.status_code": status,
-                "request_id": exchange.id,
-                "outcome": exchange.outcome,
+                "request_id": exchange.request.id,
+                "outcome": exchange.record.outcome,
             }
             name = "job" if job else "request"
-            span = Span(name, trace.span_id, exchange.started, now, attributes, status >= 500)
+            span = Span(
+                name, trace.span_id, exchange.record.started, now, attributes, status >= 500
+            )
             self.exporter.export(trace, span)
-        return now - exchange.started
+        return now - exchange.record.started
 
     def waited(self, pool: Pool, exchange: Exchange, began: float) -> None:
         now = self._clock.seconds()
-        exchange.queue_seconds += now - began
+        exchange.record.queue_seconds += now - began
         self.metrics.queue_wait(pool.name).observe(now - began)
         tally = self.history.tallies[pool.name]
         tally.waits += 1
         tally.wait_seconds += now - began
         tally.queue_peak = max(tally.queue_peak, pool.waiting)
-        if exchange.trace is not None and exchange.trace.spans is not None:
-            exchange.trace.spans.append(Span("queue wait", random_hex(8), began, now, {}))
+        if (trace := exchange.record.trace) is not None and trace.spans is not None:
+            trace.spans.append(Span("queue wait", random_hex(8), began, now, {}))
 
-    def attempted(
-        self, pool: Pool, exchange: Exchange, attempt: Attempt, began: float, failed: bool
-    ) -> None:
+    def attempted(self, pool: Pool, exchange: Exchange, began: float, failed: bool) -> None:
         now = self._clock.seconds()
         self.metrics.upstream_time(pool.name).observe(now - began)
         tally = self.history.tallies[pool.name]
         tally.attempts += 1
         tally.attempt_seconds += now - began
-        if attempt.span_id and exchange.trace is not None and exchange.trace.spans is not None:
-            about: dict[str, str | int] = {"worker": attempt.worker.url}
-            if attempt.call is not None and attempt.call.status:
-                about["http.response.status_code"] = attempt.call.status
-            exchange.trace.spans.append(Span("attempt", attempt.span_id, began, now, about, failed))
+        record = exchange.record
+        if (trace := record.trace) is not None and trace.spans is not None:
+            about: dict[str, str | int] = {"worker": record.worker or ""}
+            if record.worker_status is not None:
+                about["http.response.status_code"] = record.worker_status
+            trace.spans.append(Span("attempt", trace.attempt_id, began, now, about, failed))

@@ -48,7 +48,7 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def shown_path(exchange: Exchange) -> str:
-    path = exchange.path[:MAX_PATH_BYTES].decode("ascii", "backslashreplace")
+    path = exchange.request.path[:MAX_PATH_BYTES].decode("ascii", "backslashreplace")
     return _CAPABILITY.sub(r"\1...", path) if path.startswith(_PRIVATE_PREFIXES) else path
 
 
@@ -70,28 +70,28 @@ class RequestLog:
         self._flush()
 
     def add(self, exchange: Exchange, status: int, seconds: float, job: str | None = None) -> None:
-        now = time.time()
+        request, record, now = exchange.request, exchange.record, time.time()
         if int(now) != self._second:
             self._second = int(now)
             self._stamp = time.strftime("%Y-%m-%dT%H:%M:%S.%%03dZ", time.gmtime(now))
         self._lines.append(
             Line(
                 self._stamp % (now % 1 * 1000),
-                exchange.id,
-                exchange.client,
-                exchange.method.decode(),
+                request.id,
+                request.client,
+                request.method.decode(),
                 shown_path(exchange),
-                exchange.route,
+                request.route,
                 status,
-                exchange.outcome,
+                record.outcome,
                 int(seconds * 1e4) / 10,
-                int(exchange.queue_seconds * 1e4) / 10,
-                exchange.worker,
-                exchange.upstream,
-                exchange.attempts,
-                exchange.images,
-                exchange.trace.id.decode() if exchange.trace else None,
-                exchange.detail,
+                int(record.queue_seconds * 1e4) / 10,
+                record.worker,
+                record.upstream,
+                record.attempts,
+                record.images,
+                record.trace.id.decode() if record.trace else None,
+                record.detail,
                 job,
             )
         )

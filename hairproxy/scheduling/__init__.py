@@ -1,1 +1,1 @@
-"""Workers: their health, their slots, the queue for them, and retries."""
+"""Who runs where, and when: workers, their health and slots, and the queues. No I/O."""

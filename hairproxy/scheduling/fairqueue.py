@@ -1,6 +1,6 @@
 """The order in which waiting requests get a worker. Plain state: the time is passed in.
 
-Each priority has a lane. In a lane every request gives its client one *turn*, a point in virtual
+Within one level of priority every request gives its client one *turn*, a point in virtual
 time. A client's turns lie a round apart, and a newcomer's first lies half a round ahead, so at
 most one turn of each other client comes before it. A turn serves its client's oldest request.
 """
@@ -25,7 +25,7 @@ T = TypeVar("T", bound=Waiting)
 Turn = tuple[int, int, str]
 
 
-class _Lane(Generic[T]):
+class _Level(Generic[T]):
     def __init__(self, now: float) -> None:
         self.last_served = now
         self.turns: SortedList[Turn] = SortedList()
@@ -72,7 +72,7 @@ class _Lane(Generic[T]):
 
 class FairQueue(Generic[T]):
     def __init__(self) -> None:
-        self._lanes: dict[int, _Lane[T]] = {}
+        self._levels: dict[int, _Level[T]] = {}
         self._numbers: dict[T, int] = {}
         self._counter = itertools.count()
         self._held: Counter[str] = Counter()
@@ -90,21 +90,21 @@ class FairQueue(Generic[T]):
 
     def push(self, item: T, now: float) -> None:
         number = self._numbers[item] = next(self._counter)
-        if item.priority not in self._lanes:
-            self._lanes[item.priority] = _Lane(now)
-        self._lanes[item.priority].push(item, number)
+        if item.priority not in self._levels:
+            self._levels[item.priority] = _Level(now)
+        self._levels[item.priority].push(item, number)
         self._count(item, +1)
 
     def peek(self, now: float, ageing_seconds: float) -> T:
-        """The highest priority is next, unless a lane has had no turn for `ageing_seconds`."""
-        lane = min(self._lanes.values(), key=lambda lane: lane.last_served)
-        if now - lane.last_served < ageing_seconds:
-            lane = self._lanes[max(self._lanes)]
-        return lane.first()
+        """The highest priority is next, unless a level has had no turn for `ageing_seconds`."""
+        level = min(self._levels.values(), key=lambda level: level.last_served)
+        if now - level.last_served < ageing_seconds:
+            level = self._levels[max(self._levels)]
+        return level.first()
 
     def pop(self, now: float, ageing_seconds: float) -> T:
         item = self.peek(now, ageing_seconds)
-        self._lanes[item.priority].last_served = now
+        self._levels[item.priority].last_served = now
         self._remove(item, served=True)
         return item
 
@@ -113,8 +113,10 @@ class FairQueue(Generic[T]):
 
     def position(self, item: T) -> int:
         """1 is next."""
-        higher = sum(len(lane.turns) for rank, lane in self._lanes.items() if rank > item.priority)
-        return higher + self._lanes[item.priority].ahead_of(item, self._numbers[item]) + 1
+        higher = sum(
+            len(level.turns) for rank, level in self._levels.items() if rank > item.priority
+        )
+        return higher + self._levels[item.priority].ahead_of(item, self._numbers[item]) + 1
 
     def to_evict_for(self, client: str) -> T | None:
         """The newest request of whoever holds most, if that is more than `client` would hold."""
@@ -125,10 +127,10 @@ class FairQueue(Generic[T]):
         return None
 
     def _remove(self, item: T, served: bool) -> None:
-        lane = self._lanes[item.priority]
-        lane.remove(item, self._numbers.pop(item), served)
-        if not lane.turns:
-            del self._lanes[item.priority]
+        level = self._levels[item.priority]
+        level.remove(item, self._numbers.pop(item), served)
+        if not level.turns:
+            del self._levels[item.priority]
         self._count(item, -1)
 
     def _count(self, item: T, change: int) -> None:

@@ -6,6 +6,14 @@ from hairproxy.config.schema import HealthCheck
 
 FIRST_BLAME_SECONDS = 5
 LONGEST_BLAME_SECONDS = 300
+FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 0.2, 2
+LONGEST_ASKED_REST_SECONDS = 3600
+FIRST_BACK_OFF_SECONDS, LONGEST_BACK_OFF_SECONDS = 0.25, 5
+FAILED_REQUESTS_KEPT = 8
+
+
+def doubled(first: float, times: int, longest: float) -> float:
+    return float(min(first * 2 ** min(times, 20), longest))
 
 
 class State(Enum):
@@ -20,10 +28,17 @@ class Health:
         self.state = State.UNKNOWN if probed else State.UP
         self.reason: str | None = "not probed yet" if probed else None
         self.blamed_until = 0.0
+        self.resting_until = 0.0
         # A probe that began before the latest failed attempt says nothing about that attempt.
         self.failed_attempts = 0
         self._streak = 0
-        self._blames = 0
+        self._blames = self._rests = 0
+        self._failed_in_a_row: set[int] = set()
+
+    @property
+    def failing(self) -> bool:
+        """Whether its latest attempt failed."""
+        return bool(self._failed_in_a_row)
 
     @property
     def undecided(self) -> bool:
@@ -39,19 +54,37 @@ class Health:
         if self.state is not State.UP or self._streak >= check.unhealthy_threshold:
             self._become(State.DOWN, reason)
 
-    def attempt_failed(self, reason: str) -> None:
+    def attempt_failed(self, reason: str, request: int) -> None:
+        """`request` is any number that tells one request from another."""
         self.failed_attempts += 1
+        if len(self._failed_in_a_row) < FAILED_REQUESTS_KEPT:
+            self._failed_in_a_row.add(request)
         if self.state is not State.DOWN:
             self._become(State.SUSPECT, reason)
 
-    def attempt_succeeded(self) -> None:
-        self._blames = max(0, self._blames - 1)
+    def attempt_answered(self, success: bool) -> None:
+        self._failed_in_a_row.clear()
+        self._rests = 0
+        self._blames = max(0, self._blames - success)
+
+    def back_off(self, now: float) -> None:
+        """One request that keeps failing may be at fault itself; several are not."""
+        if (others := len(self._failed_in_a_row) - 1) > 0:
+            seconds = doubled(FIRST_BACK_OFF_SECONDS, others - 1, LONGEST_BACK_OFF_SECONDS)
+            self.resting_until = max(self.resting_until, now + seconds)
+
+    def rest(self, now: float, asked: float | None) -> None:
+        """Leave a busy worker alone: for as long as it asked, or else longer each time in a row."""
+        usual = doubled(FIRST_REST_SECONDS, self._rests, LONGEST_REST_SECONDS)
+        seconds = min(asked, LONGEST_ASKED_REST_SECONDS) if asked else usual
+        self.resting_until = max(self.resting_until, now + max(seconds, FIRST_REST_SECONDS))
+        self._rests += 1
 
     def blame(self, now: float) -> float:
         """Keep the worker out, twice as long as last time. Return for how long."""
         if self.blamed_until <= now:
-            seconds = FIRST_BLAME_SECONDS * 2 ** min(self._blames, 10)
-            self.blamed_until = now + min(seconds, LONGEST_BLAME_SECONDS)
+            seconds = doubled(FIRST_BLAME_SECONDS, self._blames, LONGEST_BLAME_SECONDS)
+            self.blamed_until = now + seconds
             self._blames += 1
         return self.blamed_until - now
 

@@ -2,82 +2,75 @@
 
 from collections.abc import Iterator, Mapping
 
-from hairproxy.config.schema import Tls, Upstream
-from hairproxy.http.connection import Origin
-from hairproxy.http.tls import ClientTls
-from hairproxy.runtime import Reactor
-from hairproxy.scheduling.monitor import Monitor
+from twisted.internet.interfaces import IReactorTime
+
+from hairproxy.config.schema import Upstream
+from hairproxy.scheduling.monitor import Monitor, Probe
 from hairproxy.scheduling.pool import Pool
-from hairproxy.scheduling.worker import Permits, Slots, Worker
+from hairproxy.scheduling.slots import Permits, Slots
+from hairproxy.scheduling.times import JobTimes
+from hairproxy.scheduling.worker import Worker
 
 
 class Registry:
-    def __init__(self, reactor: Reactor, permits: Permits) -> None:
+    def __init__(
+        self, clock: IReactorTime, permits: Permits, times: JobTimes, probe: Probe
+    ) -> None:
         self.pools: dict[str, Pool] = {}
         self.slots: dict[str, Slots] = {}
         self.drained: set[str] = set()
-        self._reactor = reactor
+        self._clock = clock
         self._permits = permits
-        self._monitors: dict[str, Monitor] = {}
-        self._retired: list[Pool] = []
-        self._running = False
+        self._times = times
+        self._monitor = Monitor(clock, permits, probe)
 
-    def apply(self, upstreams: Mapping[str, Upstream], trusts: Mapping[Tls, ClientTls]) -> None:
+    def slots_at(self, url: str) -> Slots:
+        return self.slots.get(url) or self.slots.setdefault(url, Slots(url, self._permits))
+
+    def apply(self, upstreams: Mapping[str, Upstream]) -> None:
+        """Call `start` once the routes have been changed to match."""
+        before = {one.url: one for pool in self.pools.values() for one in pool.workers}
         for name in self.pools.keys() - upstreams.keys():
-            # What is already queued there is still served.
-            self._monitors.pop(name).stop()
-            self._retired.append(self.pools.pop(name))
-        self._retired = [pool for pool in self._retired if not _idle(pool)]
-        caps: dict[str, int] = {}
-        for name, settings in upstreams.items():
-            if name not in self.pools:
-                self.pools[name] = Pool(self._reactor, name, settings, self._permits)
-                self._monitors[name] = Monitor(self._reactor, self.pools[name])
-            cap = settings.dispatch.per_worker_concurrency
-            for url in map(str, settings.workers):
-                if url not in self.slots:
-                    self.slots[url] = Slots(url)
-                if cap is not None:
-                    caps[url] = min(cap, caps.get(url, cap))
-        for url, slots in self.slots.items():
+            pool = self.pools.pop(name)
+            self._monitor.forget(pool)
+            pool.configure(pool.settings, [])
+            pool.close()
+        for slots in self.slots.values():
             slots.wakers = []
-            slots.resize(caps.get(url, slots.semaphore.limit))
-        for pool in self._retired:
-            self._wake_by_slots(pool)
+        for url, cap in _caps(upstreams).items():
+            self.slots_at(url).resize(cap)
         for name, settings in upstreams.items():
-            pool = self.pools[name]
-            pool.configure(settings, list(self._workers(pool, settings, trusts.get(settings.tls))))
-            self._wake_by_slots(pool)
-            if self._running:
-                self._monitors[name].start()
+            pool = self.pools.get(name) or self._new_pool(name, settings)
+            pool.configure(settings, list(self._workers(pool, settings, before)))
+            for worker in pool.workers if pool.capped else ():
+                worker.slots.wakers.append(pool.scheduler.dispatch)
 
-    def _workers(self, pool: Pool, settings: Upstream, trust: ClientTls | None) -> Iterator[Worker]:
+    def _new_pool(self, name: str, settings: Upstream) -> Pool:
+        probe = self._monitor.probe_now
+        self.pools[name] = Pool(self._clock, name, settings, self._permits, self._times, probe)
+        return self.pools[name]
+
+    def _workers(
+        self, pool: Pool, settings: Upstream, elsewhere: dict[str, Worker]
+    ) -> Iterator[Worker]:
         known = {worker.url: worker for worker in [*pool.leaving, *pool.workers]}
-        for url in settings.workers:
-            worker = known.get(str(url))
+        for address in settings.workers:
+            worker = known.get(url := str(address))
             if worker is None:
-                origin = Origin(self._reactor, url, trust)
-                worker = Worker(
-                    url, origin, self.slots[str(url)], settings.health_check is not None
-                )
-            elif url.scheme == "https":
-                worker.origin.trust = trust
-                worker.origin.close_idle()
-            worker.drained = worker.url in self.drained
+                probed = settings.health_check is not None
+                worker = Worker(self._clock, address, self.slots_at(url), probed)
+                # Under a new name it is still the worker that asked for a rest, or was blamed.
+                if url in elsewhere:
+                    worker.health.resting_until = elsewhere[url].health.resting_until
+                    worker.health.blamed_until = elsewhere[url].health.blamed_until
+            worker.drained = url in self.drained
             yield worker
-
-    @staticmethod
-    def _wake_by_slots(pool: Pool) -> None:
-        for worker in pool.workers if pool.capped else ():
-            worker.slots.wakers.append(pool.dispatch)
-
-    @property
-    def all_pools(self) -> list[Pool]:
-        return [*self.pools.values(), *self._retired]
 
     @property
     def idle(self) -> bool:
-        return all(map(_idle, self.all_pools))
+        """Nobody waits for a stuck job, so it does not count."""
+        leases = (lease for slots in self.slots.values() for lease in slots.leases)
+        return all(lease.stuck for lease in leases)
 
     def set_drained(self, urls: set[str]) -> None:
         if urls != self.drained:
@@ -85,24 +78,29 @@ class Registry:
             for pool in self.pools.values():
                 for worker in pool.workers:
                     worker.drained = worker.url in urls
+                pool.roster.update(self._clock.seconds())
             self.review()
 
     def review(self) -> None:
-        for pool in self.all_pools:
+        for pool in list(self.pools.values()):
             pool.review()
 
     def start(self) -> None:
-        self._running = True
-        for monitor in self._monitors.values():
-            monitor.start()
+        self.review()
+        for pool in self.pools.values():
+            self._monitor.watch(pool)
 
     def stop(self) -> None:
-        self._running = False
-        for monitor in self._monitors.values():
-            monitor.stop()
-        for pool in self.all_pools:
+        for pool in self.pools.values():
+            self._monitor.forget(pool)
             pool.close()
 
 
-def _idle(pool: Pool) -> bool:
-    return not pool.waiting and not any(one.running for one in [*pool.workers, *pool.leaving])
+def _caps(upstreams: Mapping[str, Upstream]) -> dict[str, int]:
+    """If two upstreams name one URL, they share the lower cap."""
+    caps: dict[str, int] = {}
+    for settings in upstreams.values():
+        if (cap := settings.dispatch.per_worker_concurrency) is not None:
+            for url in map(str, settings.workers):
+                caps[url] = min(cap, caps.get(url, cap))
+    return caps

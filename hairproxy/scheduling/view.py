@@ -1,10 +1,14 @@
 """Workers and queues as an operator sees them, over the whole fleet."""
 
+from collections.abc import Collection
+from itertools import islice
+
 import msgspec
 
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.registry import Registry
+from hairproxy.scheduling.slots import Lease
 from hairproxy.scheduling.worker import Worker
 
 JOBS_SHOWN = 8
@@ -14,6 +18,7 @@ class RunningJob(msgspec.Struct):
     request_id: str
     route: str
     age_seconds: float
+    stuck: str | None = None
 
 
 class Summary(msgspec.Struct):
@@ -29,8 +34,8 @@ class FleetView(msgspec.Struct):
     leases: dict[str, int] = msgspec.field(default_factory=dict)
     others: list[Summary] = msgspec.field(default_factory=list)
 
-    def running(self, worker: Worker) -> int:
-        return max(len(worker.running), self.leases.get(worker.url, 0))
+    def running(self, pool: Pool, worker: Worker) -> int:
+        return max(len(leases_on(pool, worker)), self.leases.get(worker.url, 0))
 
     def queue_length(self, pool: Pool) -> int:
         return pool.waiting + sum(other.queues.get(pool.name, 0) for other in self.others)
@@ -41,10 +46,12 @@ class FleetView(msgspec.Struct):
 
     def state(self, pool: Pool, worker: Worker) -> tuple[str, str | None]:
         """One word, and for a worker that is out the reason."""
-        health, running = worker.health, self.running(worker)
+        health, running = worker.health, self.running(pool, worker)
         blamed_for = health.blamed_until - pool.clock.seconds()
         if worker in pool.leaving:
             return "draining", "removed from the config; finishing its job"
+        if stuck := next((job.stuck for job in self.jobs(pool, worker) if job.stuck), None):
+            return "stuck", stuck
         if worker.drained:
             return "draining" if running else "drained", "drained by an operator"
         if health.state is State.DOWN:
@@ -53,18 +60,28 @@ class FleetView(msgspec.Struct):
             return "checking", health.reason
         if blamed_for > 0:
             return "blamed", f"failed a request that another served; out for {blamed_for:.0f} s"
+        if (resting_for := health.resting_until - pool.clock.seconds()) > 0:
+            why = "failed several requests in a row" if health.failing else "said that it is busy"
+            return "resting", f"{why}; left alone for {resting_for:.0f} s"
         return "busy" if running else "idle", None
+
+
+def leases_on(pool: Pool, worker: Worker) -> Collection[Lease]:
+    """A slot is taken whichever upstream, or earlier process, has taken it."""
+    return worker.slots.leases if pool.capped else worker.leases
 
 
 def _own_jobs(pool: Pool, worker: Worker) -> list[RunningJob]:
     now = pool.clock.seconds()
-    oldest = list(worker.running.values())[:JOBS_SHOWN]
-    return [RunningJob(one.request_id, one.route, round(now - one.started, 1)) for one in oldest]
+    return [
+        RunningJob(one.request_id, one.route, round(now - one.started, 1), one.stuck)
+        for one in islice(leases_on(pool, worker), JOBS_SHOWN)
+    ]
 
 
 def summarise(registry: Registry) -> Summary:
     pools = [pool for pool in registry.pools.values() if pool.capped]
+    jobs = {one.url: _own_jobs(pool, one) for pool in pools for one in pool.workers}
     return Summary(
-        {pool.name: pool.waiting for pool in pools},
-        {one.url: _own_jobs(pool, one) for pool in pools for one in pool.workers if one.running},
+        {pool.name: pool.waiting for pool in pools}, {url: one for url, one in jobs.items() if one}
     )

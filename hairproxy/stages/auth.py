@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Collection
 from urllib.parse import unquote_to_bytes
 
+from msgspec.structs import replace
+
 from hairproxy.auth.tokens import BEARER, Identity, Verifier
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Handler, Reply
@@ -12,7 +14,7 @@ def authenticate(verifier: Verifier, roles: Collection[str], following: Handler)
     def admit(exchange: Exchange, identity: Identity) -> Awaitable[Reply]:
         if roles and identity.roles.isdisjoint(roles):
             raise GatewayError(Cause.FORBIDDEN, "the token has none of this route's roles")
-        exchange.user, exchange.identity = identity.user, identity.headers
+        exchange.request = replace(exchange.request, user=identity.user, identity=identity.headers)
         return following(exchange)
 
     async def verify(exchange: Exchange, authorization: bytes | None) -> Reply:
@@ -33,15 +35,15 @@ def token_from_query(following: Handler) -> Handler:
 
     def stage(exchange: Exchange) -> Awaitable[Reply]:
         kept, given = [], []
-        for pair in exchange.query.split(b"&"):
+        for pair in exchange.request.query.split(b"&"):
             name, _, value = pair.partition(b"=")
             if unquote_to_bytes(name) == b"access_token":
                 given.append(unquote_to_bytes(value))
             else:
                 kept.append(pair)
         if given:
-            exchange.query = b"&".join(kept)
-            exchange.target = exchange.path + b"?" + exchange.query if kept else exchange.path
+            target = exchange.request.path + (b"?" + b"&".join(kept) if kept else b"")
+            exchange.request = replace(exchange.request, target=target)
             in_header = BEARER.fullmatch(exchange.fields.get(b"authorization", b""))
             if not in_header and not exchange.public:
                 exchange.fields[b"authorization"] = b"Bearer " + next(filter(None, given), b"")

@@ -32,12 +32,16 @@ class Circuit:
             return CLOSED
         return OPEN if now < self._opens_until else HALF_OPEN
 
+    def obstacle(self, now: float) -> GatewayError | None:
+        """For jobs, which wait while it is open but take no part in its count."""
+        wait = (self._opens_until or now) - now
+        return _open_for(wait) if wait > 0 else None
+
     def admit(self, now: float) -> int:
         """Return the period to report the result under, or raise."""
         if self._opens_until is not None:
             if now < self._opens_until or self._trial_running:
-                message = "the upstream keeps failing, and is being rested"
-                raise GatewayError(Cause.CIRCUIT_OPEN, message, max(self._opens_until - now, 1))
+                raise _open_for(self._opens_until - now)
             self._trial_running = True
         return self._period
 
@@ -74,6 +78,11 @@ class Circuit:
         self._slices.clear()
         self._requests = self._failures = 0
         log.warn("breaker {name} is {state}", name=self.name, state=self.state(now))
+
+
+def _open_for(seconds: float) -> GatewayError:
+    message = "the upstream keeps failing, and is being rested"
+    return GatewayError(Cause.CIRCUIT_OPEN, message, max(seconds, 1))
 
 
 def break_circuit(circuit: Circuit, clock: IReactorTime, following: Handler) -> Handler:

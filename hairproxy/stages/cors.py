@@ -2,7 +2,8 @@
 
 from hairproxy.config.schema import Cors
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.exchange import Exchange, Reply, tokens
+from hairproxy.exchange import Exchange, Reply
+from hairproxy.headers import tokens
 
 PREFLIGHT_SECONDS = b"600"
 EXPOSED = b"X-Request-Id, Retry-After, Location, Preference-Applied, Idempotent-Replayed, ETag"
@@ -29,11 +30,15 @@ class CorsPolicy:
     def preflight(self, exchange: Exchange) -> Reply | None:
         """Answer the request if it is a preflight."""
         method = exchange.fields.get(b"access-control-request-method")
-        if exchange.method != b"OPTIONS" or method is None or b"origin" not in exchange.fields:
+        if (
+            exchange.request.method != b"OPTIONS"
+            or method is None
+            or b"origin" not in exchange.fields
+        ):
             return None
         if self._allowed(exchange) is None:
             raise GatewayError(Cause.FORBIDDEN, "this origin is not allowed")
-        exchange.outcome = "preflight"
+        exchange.record.outcome = "preflight"
         headers = [
             (b"Access-Control-Allow-Methods", method),
             (b"Access-Control-Max-Age", PREFLIGHT_SECONDS),
@@ -58,7 +63,7 @@ class CorsPolicy:
                 # Each is named, because a browser takes * literally when it sends credentials.
                 if lower not in _UNLISTED:
                     exposed.append(name)
-            elif exchange.outcome == "preflight":
+            elif exchange.record.outcome == "preflight":
                 headers.append((name, value))
         if not any(b"origin" in tokens(value) for value in vary):
             vary.append(b"Origin")

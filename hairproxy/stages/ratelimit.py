@@ -53,7 +53,8 @@ def limit_rate(
     burst = settings.burst or math.ceil(per_second)
 
     def key(exchange: Exchange) -> str:
-        return f"{scope} {exchange.caller if by_user else exchange.client}"
+        request = exchange.request
+        return f"{scope} {request.caller if by_user else request.client}"
 
     def admit(exchange: Exchange, wait: float) -> Awaitable[Reply]:
         if wait:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from twisted.internet.defer import Deferred, succeed
-from twisted.python.failure import Failure
 
 from hairproxy.config.schema import KIB, MIB
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.runtime import Reactor, Signal, Threads, Timer, warn_once
+from hairproxy.runtime import Reactor, Signal, Threads, Timer, warn_once, within
 from hairproxy.storage.appending import BLOCK_BYTES
 from hairproxy.storage.store import Mark, Store, Stored
-from hairproxy.streams import Stream, require_within
+from hairproxy.streams import CHUNK_BYTES, Stream, require_within
 
 T = TypeVar("T")
 
@@ -20,7 +19,6 @@ WRITE_BYTES = 2 * MIB
 BACKLOG_BYTES = 6 * MIB
 # What a write counts for however small it is, which bounds their number too.
 WRITE_COST_BYTES = 16 * KIB
-READ_BYTES = MIB
 PRELOAD_BYTES = 8 * MIB
 PATIENCE_SECONDS = 60
 CHECK_SECONDS = 1
@@ -58,9 +56,8 @@ class AsyncStore:
             low = f"only {free} bytes are free, below images.min_free_bytes"
             self.trouble = low if free < self.min_free_bytes else None
 
-    def require_space(self) -> None:
-        if self.trouble is not None:
-            raise self.error(self.trouble)
+    def obstacle(self) -> GatewayError | None:
+        return None if self.trouble is None else self.error(self.trouble)
 
     def error(self, trouble: object) -> GatewayError:
         warn_once(
@@ -72,16 +69,10 @@ class AsyncStore:
 
     async def bounded(self, work: Deferred[T]) -> T:
         """Wait for storage work, but not for ever, and report its failure as the store's."""
-        outcome: list[T | Failure] = []
-        done = Signal(self._reactor)
-        work.addBoth(outcome.append).addCallback(lambda _: done.fire())
-        if not outcome and not await done.wait(PATIENCE_SECONDS):
-            raise self.error(f"no answer in {PATIENCE_SECONDS} s")
-        if not isinstance(result := outcome[0], Failure):
-            return result
-        if result.check(OSError):
-            raise self.error(result.value)
-        result.raiseException()
+        try:
+            return await within(self._reactor, PATIENCE_SECONDS, work)
+        except OSError as error:
+            raise self.error(error) from None
 
     @property
     def congested(self) -> bool:
@@ -202,8 +193,9 @@ class FileStream:
     def narrow(self, start: int, end: int) -> None:
         self._offset, self._end, self.length = start, end, end - start
 
-    async def read(self) -> bytes:
-        count = min(READ_BYTES, self._end - self._offset)
+    async def read(self, size: int = CHUNK_BYTES) -> bytes:
+        # Each read is a trip to a thread or a bucket, so it takes more than a socket's would.
+        count = min(2 * size, self._end - self._offset)
         if not count:
             return b""
         reading = self._files.in_reader(self.stored.read, self._offset, count)

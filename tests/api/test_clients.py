@@ -2,14 +2,15 @@ from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.api.clients import Clients
 from hairproxy.config.values import Network
-from hairproxy.exchange import Exchange
+from hairproxy.http.parsing import Head
 
 
 class ForwardedFor(SynchronousTestCase):
     def client(self, chain, peer="127.0.0.1"):
-        exchange = Exchange(b"GET", b"/", [], {b"x-forwarded-for": chain.encode()}, 0)
-        Clients(map(Network.parse, ["127.0.0.1", "10.0.0.0/8"])).identify(exchange, peer, False)
-        return exchange.client
+        head = Head()
+        head.parse(f"GET / HTTP/1.1\r\nX-Forwarded-For: {chain}\r\n\r\n".encode())
+        clients = Clients(map(Network.parse, ["127.0.0.1", "10.0.0.0/8"]))
+        return clients.request(head, peer, False, bytes).client
 
     def test_the_rightmost_untrusted_hop_in_any_form(self):
         for chain, client in {

@@ -1,14 +1,14 @@
 from twisted.trial.unittest import SynchronousTestCase
 
-from hairproxy.exchange import Exchange
 from hairproxy.stages.auth import token_from_query
+from tests.support.exchanges import exchange_for
 
 
 def through(target, public=False, **fields):
-    exchange = Exchange(b"GET", target, [], {k.encode(): v for k, v in fields.items()}, 0)
+    exchange = exchange_for(target, b"GET", [(k.encode(), v) for k, v in fields.items()])
     exchange.public = public
     token_from_query(lambda exchange: None)(exchange)
-    return exchange.target, exchange.fields.get(b"authorization")
+    return exchange.request.target, exchange.fields.get(b"authorization")
 
 
 class TokenInQuery(SynchronousTestCase):

@@ -325,7 +325,8 @@ class Limits(GatewayCase):
 
     def test_an_unexpected_exception_is_logged_under_the_request_id(self):
         script = (
-            "import runpy, sys, hairproxy.scheduling.headers as headers; del headers.for_worker;"
+            "import runpy, sys, hairproxy.drivers.headers as headers;"
+            "del headers.Translation.for_worker;"
             "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
         )
         config = {"upstreams": {"default": self.worker().url}, "routes": [{"prefix": "/"}]}

@@ -5,7 +5,7 @@ import signal
 import time
 
 from tests.support.case import GROW, UNAVAILABLE, GatewayCase, post_head
-from tests.support.keys import bearer, jwt_settings, token
+from tests.support.keys import bearer, jwt_settings
 from tests.support.processes import Gateway, until
 from tests.support.servers import Redis
 from tests.support.workers import Gate, b64, envelope, picture
@@ -86,19 +86,29 @@ class JobContract(JobHelpers):
         self.assertTrue(self.result(job).content == film)
         until(lambda: self.http.get(job).status_code == 404 and not self.job_files())
 
-    def test_only_the_owner_sees_it_and_no_token_is_stored(self):
-        self.begin(gate := Gate(), jwt=jwt_settings(self.folder))
-        secret = token(sub="owner")
-        job = self.submit(headers={"Authorization": f"Bearer {secret}", "Cookie": f"t={secret}"})
+    def files_with(self, text):
+        files = [path for path in self.folder.rglob("*") if path.is_file()]
+        return [path for path in files if text.encode() in path.read_bytes()]
+
+    def test_only_the_owner_sees_it(self):
+        self.begin(jwt=jwt_settings(self.folder))
+        job = self.submit(headers=bearer(sub="owner"))
         for method, path in (("GET", job), ("GET", f"{job}/result"), ("DELETE", job)):
             self.assertEqual(self.http.request(method, path).status_code, 401)
             self.assertEqual(self.http.request(method, path, headers=bearer()).status_code, 404)
-        for path in self.folder.rglob("*"):
-            self.assertFalse(path.is_file() and secret[-40:].encode() in path.read_bytes(), path)
-        self.assertEqual((self.folder / "state").stat().st_mode & 0o777, 0o700)
-        gate.open()
-        self.assertEqual(self.result(job, bearer(sub="owner")).status_code, 200)
+        self.assertEqual(self.result(job, bearer(sub="owner")).status_code, 201)
         self.assertNotIn(job, self.gateway.log)
+
+    def test_credentials_are_kept_as_privately_as_the_upload_and_go_with_it(self):
+        self.begin(gate := Gate())
+        job = self.submit(headers=dict.fromkeys(("Authorization", "Cookie", "X-Api-Key"), "s3cret"))
+        (kept,) = self.files_with("s3cret")
+        modes = [path.stat().st_mode & 0o777 for path in (kept, kept.parent)]
+        self.assertEqual((kept.parent.name, modes), ("state", [0o600, 0o700]))
+        gate.open()
+        self.result(job)
+        until(lambda: not self.job_files())
+        self.assertEqual(self.files_with("s3cret"), [])
 
     def test_jobs_wait_out_an_empty_pool_within_the_queues_bound(self):
         dispatch = {"queue_wait_seconds": 0.1, "max_queue": 2}
@@ -106,9 +116,7 @@ class JobContract(JobHelpers):
         self.gpu.stop()
         self.until_health(workers_online=0)
         jobs = [self.submit(), self.submit()]
-        self.assertUnavailable(
-            self.post(headers={**ASYNC, "X-Forwarded-For": "127.0.1.1"}), "queue_full"
-        )
+        self.assertUnavailable(self.post(headers=ASYNC), "queue_full")
         time.sleep(0.3)
         self.gpu.start()
         self.assertEqual([self.result(job).status_code for job in jobs], [201, 201])
@@ -146,7 +154,7 @@ class JobContract(JobHelpers):
 
     def test_a_stop_finishes_the_running_job_and_keeps_the_queued(self):
         self.begin(gate := Gate(echo_as_image), limits={"stop_seconds": 30})
-        jobs = [self.submit(b"first"), self.submit(b"second")]
+        jobs = [self.submit(body, {"Authorization": "mine"}) for body in (b"first", b"second")]
         until(lambda: self.gpu.calls)
         self.gateway.signal(signal.SIGTERM)
         until(lambda: "stopping" in self.gateway.log)
@@ -154,7 +162,7 @@ class JobContract(JobHelpers):
         self.assertEqual((self.gateway.child.wait(20), len(self.gpu.calls)), (0, 1))
         self.gateway.start()
         self.assertEqual([self.image(self.result(job)) for job in jobs], [b"first", b"second"])
-        self.assertEqual(len(self.gpu.calls), 2)
+        self.assertEqual([call.headers["authorization"] for call in self.gpu.calls], ["mine"] * 2)
 
     def test_a_retry_joins_or_replays_and_the_gpu_runs_once(self):
         self.begin(gate := Gate(echo_as_image), images={"signing_key": "key"})
@@ -196,6 +204,29 @@ class JobContract(JobHelpers):
 class OnSqlite(JobContract, GatewayCase):
     def shared(self):
         return {}
+
+    def test_a_key_does_not_cross_callers_whom_only_the_worker_knows(self):
+        def job(call):
+            call.reply(envelope(call.headers["authorization"]), headers=[("Set-Cookie", "s=1")])
+
+        def send(name):
+            reply = self.raw(GROW, "POST", f"Idempotency-Key: k\r\nAuthorization: {name}\r\n")
+            return reply.json()["data"], reply.headers.get("set-cookie")
+
+        self.begin(job)
+        self.assertEqual([*map(send, "aba")], [("a", "s=1"), ("b", "s=1"), ("a", None)])
+        self.assertEqual(len(self.gpu.calls), 2)
+
+    def test_a_key_remembers_only_a_final_answer(self):
+        answers = [(envelope(), 200), (envelope(code=1007), 200), ({}, 429)]
+        self.begin(lambda call: call.reply(*answers.pop()), routes=[{"path": "/plain"}])
+        replies = [self.post(path="/plain", headers={"Idempotency-Key": "k"}) for _ in range(4)]
+        seen = [(one.status_code, one.json().get("code")) for one in replies]
+        self.assertEqual(seen, [(429, None), (200, 1007), (200, 0), (200, 0)])
+
+    def test_its_location_keeps_the_path_of_public_base_url(self):
+        self.begin(public_base_url="https://hair.example/gpu/")
+        self.assertRegex(self.submit(), r"^/gpu/jobs/[0-9a-f]{32}$")
 
     def test_a_second_gateway_cannot_take_the_same_folder(self):
         self.begin()

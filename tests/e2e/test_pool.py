@@ -1,7 +1,6 @@
 """Routes, replies, health and dispatch of the worker pool."""
 
 import os
-import threading
 import time
 
 from hairproxy.config.load import WORKER_PATHS
@@ -252,14 +251,6 @@ class Retries(GatewayCase):
         self.until_health(workers_online=1, workers_busy=1, queue_length=1)
         gate.open()
         self.assertEqual((waiting.result().status_code, worker.peak), (200, 1))
-
-    def test_but_only_for_one_more_timeout(self):
-        closed = threading.Event()
-        worker = self.worker(lambda call: call.wait_for_close() and closed.set())
-        self.start_pool(worker, dispatch={"request_timeout_seconds": 0.3})
-        self.assertUnavailable(self.post(), "upstream_timeout")
-        self.assertTrue(closed.wait(5))
-        self.until_health(workers_busy=0)
 
     def test_a_dripping_json_reply_times_out(self):
         def drip(call):

@@ -97,7 +97,7 @@ class Transparency(GatewayCase):
         got = [
             one
             for one in worker.calls[-1].headers.items()
-            if one[0] not in ("X-Request-Id", "traceparent")
+            if one[0] not in ("X-Request-Id", "Traceparent")
         ]
         expected = [("Host", f"127.0.0.1:{worker.port}"), ("X-Twice", "1"), ("X-Twice", "2")]
         expected += [
@@ -235,28 +235,29 @@ class Streams(GatewayCase):
         self.assertLess(self.gateway.peak_megabytes() - before, 20)
 
 
+def echo_server(case, tls=None):
+    def echo(peer):
+        peer.send(peer.request.headers.get("x-user-id", "nobody"))
+        for message in peer:
+            peer.send(message)
+
+    def pick(_, offered):
+        return offered[-1] if offered else None
+
+    server = serve(
+        echo, "127.0.0.1", port := free_port(), ssl=tls, select_subprotocol=pick, max_size=None
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    case.addCleanup(server.shutdown)
+    server.url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+    return server
+
+
 class Tunnels(GatewayCase):
-    def echo_server(self, tls=None):
-        def echo(peer):
-            peer.send(peer.request.headers.get("x-user-id", "nobody"))
-            for message in peer:
-                peer.send(message)
-
-        def pick(_, offered):
-            return offered[-1] if offered else None
-
-        server = serve(
-            echo, "127.0.0.1", port := free_port(), ssl=tls, select_subprotocol=pick, max_size=None
-        )
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        self.addCleanup(server.shutdown)
-        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
-        return server
-
     def test_over_tls_after_auth_and_through_a_reload(self):
         ca, port = Authority(self.folder), free_port()
         upstream = {
-            "workers": [self.echo_server(ca.server_context()).url],
+            "workers": [echo_server(self, ca.server_context()).url],
             "tls": {"ca_file": ca.file},
         }
         config = {"listen": ca.endpoint(port), "jwt": jwt_settings(self.folder)}
@@ -279,7 +280,7 @@ class Tunnels(GatewayCase):
 
     def test_a_capped_upstream_tunnels_only_if_told_and_takes_no_slot(self):
         dispatch = {"per_worker_concurrency": 1}
-        self.start_edge(self.echo_server(), {"dispatch": dispatch}, {"websocket": True})
+        self.start_edge(echo_server(self), {"dispatch": dispatch}, {"websocket": True})
         url = self.gateway.url.replace("http", "ws")
         with connect(url, proxy=None) as first, connect(url, proxy=None) as second:
             self.assertEqual((first.recv(10), second.recv(10)), ("nobody", "nobody"))

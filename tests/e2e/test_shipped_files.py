@@ -10,10 +10,9 @@ import sys
 import httpx
 from PIL import Image
 
-from hairproxy.api import parsing
 from hairproxy.config.load import WORKER_PATHS
 from hairproxy.config.schema import Limits
-from hairproxy.http import connection
+from hairproxy.http import connection, parsing
 from hairproxy.observe.metrics import SECONDS
 from tests.support.case import GROW, GatewayCase
 from tests.support.keys import Authority

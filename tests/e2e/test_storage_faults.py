@@ -1,11 +1,12 @@
 """No URL goes out, and no job is done, unless the file holds every byte."""
 
 import json
+import sys
 import threading
 
 from tests.storage.standin import StandIn
 from tests.support.case import GatewayCase
-from tests.support.processes import until
+from tests.support.processes import ROOT, until
 from tests.support.workers import b64, envelope, picture
 
 PAUSE_AT = 6_000_000
@@ -53,12 +54,16 @@ class InAFolder(HalfWritten, GatewayCase):
         self.assertEqual(reply.result().status_code, 503)
         until(lambda: not self.gateway.stored())
 
-    def test_the_partial_file_of_a_job_goes_while_its_result_arrives(self):
-        self.pause_in(bytes(9_000_000), "video/mp4", jobs={})
+    def test_a_jobs_result_is_written_again_if_its_file_goes_meanwhile(self):
+        film, stall = picture(9_000_000), self.folder / "stall"
+        prefix = [sys.executable, ROOT / "tests/support/stalling_disk.py", stall]
+        worker = self.worker(lambda call: (stall.touch(), call.reply(film, kind="video/mp4")))
+        self.start({"workers": [worker.url], "jobs": {}}, prefix=prefix)
         reply = self.post_later(headers={"Idempotency-Key": "k"})
-        until(lambda: next((self.folder / "state").glob(".*.result.part"), None)).unlink()
-        self.resume.set()
-        self.assertEqual(reply.result().status_code, 503)
+        until(lambda: next((self.folder / "state").glob("*.result"), None)).unlink()
+        stall.unlink()
+        self.assertTrue(reply.result().content == film)
+        self.assertEqual(len(worker.calls), 1)
 
 
 class InABucket(HalfWritten, GatewayCase):

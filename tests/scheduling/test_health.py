@@ -15,7 +15,7 @@ def states(events):
         elif event == "-":
             health.probe_failed(CHECK, "why")
         else:
-            health.attempt_failed("why")
+            health.attempt_failed("why", request=1)
         seen += health.state.value[0]
     return seen
 
@@ -37,5 +37,25 @@ class Decisions(SynchronousTestCase):
         )
         self.assertEqual(health.blame(7001), 299)
         for _ in range(8):
-            health.attempt_succeeded()
+            health.attempt_answered(success=True)
         self.assertEqual(health.blame(9000), 5)
+
+    def rests_after_failing(self, *requests):
+        health, rests = Health(probed=False), []
+        for now, request in enumerate(requests):
+            health.attempt_failed("why", request)
+            health.back_off(now * 100)
+            rests.append(max(health.resting_until - now * 100, 0))
+        return rests
+
+    def test_failing_different_requests_backs_off_up_to_a_limit(self):
+        self.assertEqual(self.rests_after_failing(*range(9)), [0, 0.25, 0.5, 1, 2, 4, 5, 5, 5])
+
+    def test_failing_one_request_again_and_again_does_not(self):
+        self.assertEqual(self.rests_after_failing(1, 1, 1), [0, 0, 0])
+
+    def test_a_busy_worker_rests_as_long_as_it_asks_within_reason(self):
+        for asked, seconds in ((None, 0.2), (0, 0.2), (30, 30), (1e9, 3600)):
+            health = Health(probed=False)
+            health.rest(0, asked)
+            self.assertEqual(health.resting_until, seconds)

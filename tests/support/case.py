@@ -72,6 +72,12 @@ class GatewayCase(FolderCase):
         routes = [{"prefix": "/", "upstream": "service", **dict(route)}]
         return self.start({"upstreams": upstreams, "routes": routes, **config})
 
+    def start_gpu(self, *workers, dispatch=(), upstream=(), route=(), **config):
+        """One capped upstream under the prefix /, without the shorthand's numeric errors."""
+        settings = {"workers": [one.url for one in workers], **dict(upstream)}
+        settings["dispatch"] = {"per_worker_concurrency": 1, **dict(dispatch)}
+        return self.start_edge(workers[0], settings, route, **config)
+
     def admin_settings(self):
         self.admin_port = free_port()
         return {"listen": f"tcp:{self.admin_port}:interface=127.0.0.1", "token": "test-admin-token"}

@@ -16,7 +16,9 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 
 # Below the range that the kernel hands out, so that no outgoing connection can take one.
-_ports = itertools.cycle(range(12000 + os.getpid() % 16 * 1000, 32000))
+# Each of pytest's parallel processes has a range of its own.
+_lane = int(os.environ.get("PYTEST_XDIST_WORKER", f"gw{os.getpid()}")[2:]) % 10
+_ports = itertools.cycle(range(12000 + _lane * 2000, 14000 + _lane * 2000))
 
 
 def free_port():

@@ -114,7 +114,7 @@ function drawErrors() {
 }
 
 function verdict(upstream, series) {
-  const sick = upstream.workers.filter((worker) => ["down", "blamed"].includes(worker.state));
+  const sick = upstream.workers.filter((worker) => ["down", "blamed", "stuck"].includes(worker.state));
   const recent = (values) => (values || []).slice(-samplesIn(VERDICT_SECONDS));
   const marks = Object.values(series.workers || {}).flatMap((line) => [...recent(line)]);
   const load = mean(marks.filter((mark) => !(mark in MARKS)).map((mark) => mark / 9));

@@ -1,5 +1,7 @@
 -- Say that this instance lives, make Redis's record of its leases true, and see the fleet.
 local report = cjson.decode(ARGV[3])
+local full = is_full()
+keep_pulse()
 if report.returned then settle() end
 local current = epoch()
 if current ~= report.epoch then
@@ -37,4 +39,5 @@ for _, instance in ipairs(redis.call('SMEMBERS', prefix .. 'instances')) do
     table.insert(others, summary)
   end
 end
-return {current, settling() and 1 or 0, counts, redis.call('SMEMBERS', prefix .. 'drained'), others}
+local drained = redis.call('SMEMBERS', prefix .. 'drained')
+return {current, settling() and 1 or 0, counts, drained, others, full and 1 or 0}

@@ -18,6 +18,16 @@ local function hold(id, created)
   redis.call('SADD', holders, me)
 end
 
+local full = action == 'add' and is_full()
+write_even_if_full()
+
+-- A call that timed out may still arrive. Once its instance has called on a newer connection, it
+-- has looked at what became of the call, so the call must have no effect.
+local fence = prefix .. 'connection:' .. me
+local newest = tonumber(redis.call('GET', fence) or 0)
+if tonumber(connection) < newest then return redis.error_reply('overtaken') end
+if tonumber(connection) > newest then redis.call('SET', fence, connection, 'EX', 86400) end
+
 local id, key, upstream, status, created, expires, packed = unpack(ARGV, 4, 10)
 
 local function store(holder)
@@ -32,10 +42,15 @@ local function store(holder)
   if expires == '' then return hold(id, created) end
   redis.call('ZREM', held_by(holder), id)
   redis.call('ZADD', expiring, expires, id)
+  -- 'expire' normally comes first, and has the job's files removed too.
+  local last = string.format('%d', expires + 60)
+  redis.call('EXPIREAT', job(id), last)
+  if key ~= '' then redis.call('EXPIREAT', named(key), last) end
 end
 
 if action == 'add' then
   local known = record(id) or (key ~= '' and record(redis.call('GET', named(key))))
+  if full and not known then return redis.error_reply('OOM no room for another job') end
   if not known then store(me) end
   return known or packed
 
@@ -52,6 +67,10 @@ elseif action == 'replace' or action == 'replace-queued' then
   announce('job ' .. id .. ' ' .. status)
   return 1
 
+elseif action == 'holds' then
+  local before, holder = unpack(redis.call('HMGET', job(id), 'status', 'holder'))
+  return (not before or holder == me and (before == 'queued' or before == 'running')) and 1 or 0
+
 elseif action == 'get' then
   return record(id)
 
@@ -63,8 +82,7 @@ elseif action == 'position' then
 
 elseif action == 'adopt' then
   local adopted = {}
-  -- After an outage every instance looks dead until it has had time to come back.
-  if settling() then return adopted end
+  if not all_were_heard() then return adopted end
   for _, holder in ipairs(redis.call('SMEMBERS', holders)) do
     if holder ~= me and not alive(holder) then
       local taken = redis.call('ZPOPMIN', held_by(holder), 100)

@@ -1,6 +1,7 @@
 -- Ask for a slot on a worker. Instances that are refused keep their place in line.
 local url, cap, token, lifetime = ARGV[3], tonumber(ARGV[4]), ARGV[5], tonumber(ARGV[6])
 local leases, waiters = prefix .. 'leases:' .. url, prefix .. 'waiters:' .. url
+write_even_if_full()
 redis.call('ZREMRANGEBYSCORE', leases, '-inf', now)
 local free = cap - redis.call('ZCARD', leases)
 for _, other in ipairs(redis.call('ZRANGE', waiters, 0, -1)) do

@@ -1,5 +1,6 @@
 -- Give back a lease, or with an empty token a place in line.
 local url, token = ARGV[3], ARGV[4]
+write_even_if_full()
 if token == '' then
   redis.call('ZREM', prefix .. 'waiters:' .. url, me)
 else

@@ -6,14 +6,16 @@ from typing import Protocol
 import httptools
 
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.exchange import Exchange, Header, add_field, tokens
+from hairproxy.headers import Fields, Header, fields_of, tokens
 
 MAX_HEAD_BYTES = 64 * 1024
+# Twisted keeps the first 10,000 names that it is given for good.
+MAX_NAME_BYTES = 256
 
 # The request line is read here, because httptools refuses methods and bytes that it does not know.
-_TOKEN = rb"[\w!#$%&'*+.^`|~-]"
-REQUEST_LINE = re.compile(rb"(%b{1,64}) ([^\x00-\x20\x7f]+) HTTP/1\.([01])\r\n" % _TOKEN)
-_COULD_BE_REQUEST = re.compile(rb"%b{0,64}(?: |\Z)" % _TOKEN)
+TOKEN = rb"[\w!#$%&'*+.^`|~-]"
+REQUEST_LINE = re.compile(rb"(%b{1,64}) ([^\x00-\x20\x7f]+) HTTP/1\.([01])\r\n" % TOKEN)
+_COULD_BE_REQUEST = re.compile(rb"%b{0,64}(?: |\Z)" % TOKEN)
 _ABSOLUTE_FORM = re.compile(rb"https?://([^/?#]*)/?(.*)", re.IGNORECASE)
 _ANY_REQUEST_LINE = b"POST / HTTP/1.1\r\n"
 _CHUNKED_HEAD = _ANY_REQUEST_LINE + b"Transfer-Encoding: chunked\r\n\r\n"
@@ -21,13 +23,6 @@ _CHUNKED_HEAD = _ANY_REQUEST_LINE + b"Transfer-Encoding: chunked\r\n\r\n"
 
 def bad_request(message: str) -> GatewayError:
     return GatewayError(Cause.BAD_REQUEST, message)
-
-
-def to_origin_form(exchange: Exchange) -> None:
-    """Make a target that is a whole URL its path. The authority is only ever used as Host is."""
-    if url := _ABSOLUTE_FORM.fullmatch(exchange.target):
-        exchange.fields[b"host"], exchange.target = url[1], b"/" + url[2]
-        exchange.path, _, exchange.query = exchange.target.partition(b"?")
 
 
 def head_end(buffer: bytes, searched: int) -> int:
@@ -56,20 +51,21 @@ class Framing(Protocol):
 class Head:
     """Parses the heads of one connection. The attributes describe the latest."""
 
+    method, target = b"GET", b""
     http_11 = keep_alive = True
     expects_continue = wants_websocket = False
     framing: Framing | None = None
 
     def __init__(self) -> None:
+        self.headers: list[Header] = []
+        self.fields: Fields = {}
         self._parser: httptools.HttpRequestParser | None = None
 
-    def parse(self, head: bytes, now: float) -> Exchange:
+    def parse(self, head: bytes) -> None:
         line = REQUEST_LINE.match(head)
         if line is None:
             raise bad_request("the request line is not HTTP/1.1")
-        self._headers: list[Header] = []
-        self._fields: dict[bytes, bytes] = {}
-        fields = self._fields
+        self.headers = []
         parser, self._parser = self._parser or httptools.HttpRequestParser(self), None
         try:
             parser.feed_data(_ANY_REQUEST_LINE + head[line.end() :])
@@ -77,7 +73,15 @@ class Head:
             pass
         except httptools.HttpParserError as error:
             raise bad_request(f"the headers are malformed ({error})") from None
-        method, target, minor = line.groups()
+        self.fields = fields = fields_of(self.headers)
+        if max(map(len, fields), default=0) > MAX_NAME_BYTES:
+            message = f"a header's name is over {MAX_NAME_BYTES} bytes"
+            raise GatewayError(Cause.HEADERS_TOO_LARGE, message)
+        method, self.target, minor = line.groups()
+        self.method = method
+        if not self.target.startswith(b"/") and (url := _ABSOLUTE_FORM.fullmatch(self.target)):
+            # The authority is only ever used as Host is.
+            fields[b"host"], self.target = url[1], b"/" + url[2]
         self.http_11 = self.keep_alive = minor == b"1"
         self.framing = self._framing()
         self.expects_continue = self.wants_websocket = False
@@ -91,20 +95,17 @@ class Head:
                 self.wants_websocket = b"websocket" in tokens(fields.get(b"upgrade", b""))
         if self.framing is None and self.keep_alive and b"upgrade" not in fields:
             self._parser = parser  # It is at a message's end, so it can go on to the next.
-        return Exchange(method, target, self._headers, fields, now)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        value = value.rstrip(b" \t")
-        self._headers.append((name, value))
-        add_field(self._fields, name, value)
+        self.headers.append((name, value.rstrip(b" \t")))
 
     def _framing(self) -> Framing | None:
-        coding = self._fields.get(b"transfer-encoding")
+        coding = self.fields.get(b"transfer-encoding")
         if coding is not None:
             if coding.lower() != b"chunked" or not self.http_11:
                 raise bad_request("the only Transfer-Encoding is chunked, in HTTP/1.1")
             return _Chunked()
-        length = int(self._fields.get(b"content-length", b"").lstrip(b"0") or 0)
+        length = int(self.fields.get(b"content-length", b"").lstrip(b"0") or 0)
         return _Sized(length) if length else None
 
 

@@ -1,4 +1,4 @@
-"""Builds each route's chain of stages, and owns their order.
+"""Builds each route's chain of stages and its destination, and owns the order of the stages.
 
     rate limit by address → token and roles → rate limit by user → body → jobs → breaker → forward
 
@@ -12,16 +12,20 @@ from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.auth.tokens import Verifier
 from hairproxy.config.schema import Config, RateLimit, Route, as_list
+from hairproxy.drivers.access import Access
+from hairproxy.drivers.headers import Translation
+from hairproxy.drivers.http import HttpDriver
+from hairproxy.errors import GatewayError
 from hairproxy.exchange import Handler
+from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.images import rules
+from hairproxy.images.budget import TextBudget
 from hairproxy.images.links import Links
 from hairproxy.images.offload import Offload
 from hairproxy.images.store import ImageStore
-from hairproxy.jobs.desk import Desk
-from hairproxy.jobs.runner import Lane
-from hairproxy.observe.recorder import Recorder
+from hairproxy.jobs.api import JobApi
 from hairproxy.routing import route_name
-from hairproxy.scheduling.forward import Forwarder
+from hairproxy.runtime import Threads
 from hairproxy.scheduling.pool import Pool
 from hairproxy.spool import Spool
 from hairproxy.stages.auth import authenticate, token_from_query
@@ -33,7 +37,7 @@ from hairproxy.stages.ratelimit import Buckets, SharedTake, limit_rate
 
 class Chain(NamedTuple):
     handle: Handler
-    lane: Lane
+    destination: Destination
     tunnels: bool
 
 
@@ -43,35 +47,62 @@ class Pipeline:
 
     config: Config
     clock: IReactorTime
+    threads: Threads
+    forwarder: Forwarder
     pools: dict[str, Pool]
+    accesses: dict[str, Access]
     circuits: dict[str, Circuit]
     buckets: Buckets
     shared_buckets: SharedTake | None
     verifier: Verifier | None
-    spool: Spool
-    desk: Desk | None
-    image_store: ImageStore
+    uploads: Spool
+    replies: Spool
+    text_budget: TextBudget
+    jobs: JobApi | None
+    images: ImageStore
     links: Links
-    recorder: Recorder
 
     def chain(self, route: Route, stripped: bytes) -> Chain:
         config, pool = self.config, self.pools[route.upstream]
-        offload = Offload(_rules(route), self.image_store, self.links, config.limits)
-        handler: Handler = Forwarder(pool, route, stripped, offload, self.recorder, config)
+        handler: Handler = self.forwarder.forward
         if circuit := self.circuits.get(route.upstream):
             handler = break_circuit(circuit, self.clock, handler)
-        lane = Lane(handler, pool, offload.require_space)
-        if self.desk is not None and pool.capped:
-            handler = take_jobs(self.desk, lane)
+        if self.jobs is not None and pool.capped:
+            handler = take_jobs(self.jobs, self.threads, handler)
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
-        handler = receive_body(self.spool, limit, handler)
+        handler = receive_body(self.uploads, limit, handler)
         handler = self._limited(route, "user", handler)
         if self.verifier is not None and route.public is not True:
             handler = authenticate(self.verifier, as_list(route.roles), handler)
         if route.token_in_query:
             handler = token_from_query(handler)
         handler = self._limited(route, "address", handler)
-        return Chain(handler, lane, not pool.capped if route.websocket is None else route.websocket)
+        tunnels = not pool.capped if route.websocket is None else route.websocket
+        return Chain(handler, self._destination(route, stripped), tunnels)
+
+    def _destination(self, route: Route, stripped: bytes) -> Destination:
+        config, access = self.config, self.accesses[route.upstream]
+        circuit = self.circuits.get(route.upstream)
+        offload = Offload(
+            self.clock,
+            _rules(route),
+            self.images,
+            self.links,
+            self.replies,
+            self.text_budget,
+            config.limits,
+        )
+        origin = config.public_base_url.origin.encode() if config.public_base_url else None
+        translation = Translation(access.settings, stripped, offload.rewrites, origin)
+        tunnel_seconds = config.limits.tunnel_idle_seconds
+        driver = HttpDriver(access, translation, offload, self.replies, tunnel_seconds)
+
+        def job_obstacle() -> GatewayError | None:
+            rested = circuit.obstacle(self.clock.seconds()) if circuit else None
+            return offload.obstacle() or rested
+
+        pool = self.pools[route.upstream]
+        return Destination(pool, driver, route.priority, offload.obstacle, job_obstacle)
 
     def _limited(self, route: Route, by: str, following: Handler) -> Handler:
         if isinstance(route.rate_limit, RateLimit):

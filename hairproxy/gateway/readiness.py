@@ -1,19 +1,25 @@
 """Which upstreams could take a request now."""
 
-from hairproxy.http.call import CallFailed
-from hairproxy.http.client import fetch
+from collections.abc import Mapping
+
+from hairproxy.drivers.access import Access
+from hairproxy.drivers.probe import ask
+from hairproxy.http.failures import CallFailed
 from hairproxy.runtime import Reactor, Shared, gather
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.registry import Registry
-from hairproxy.scheduling.worker import Worker, token_header
+from hairproxy.scheduling.worker import Worker
 
 CACHE_SECONDS = 1
 PING_SECONDS = 2
 
 
 class Readiness:
-    def __init__(self, reactor: Reactor, registry: Registry) -> None:
+    def __init__(
+        self, reactor: Reactor, registry: Registry, accesses: Mapping[str, Access]
+    ) -> None:
+        self._accesses = accesses
         self._reactor = reactor
         self._registry = registry
         self._ping_all = Shared(self._ping_pools)
@@ -43,7 +49,9 @@ class Readiness:
 
     async def _ping_pools(self) -> None:
         pools = self._unmonitored()
-        answers = await gather(*map(_any_answers, pools.values()))
+        answers = await gather(
+            *(_any_answers(one, self._accesses[one.name]) for one in pools.values())
+        )
         self._answers = dict(zip(pools, answers, strict=True))
         self._fresh_until = self._reactor.seconds() + CACHE_SECONDS
 
@@ -57,17 +65,15 @@ def _monitored_up(pool: Pool) -> bool:
     return any(one.health.state in alive and not one.drained for one in pool.workers)
 
 
-async def _any_answers(pool: Pool) -> bool:
-    return any(await gather(*(_answers(pool, one) for one in pool.workers if not one.drained)))
+async def _any_answers(pool: Pool, access: Access) -> bool:
+    return any(await gather(*(_answers(access, one) for one in pool.workers if not one.drained)))
 
 
-async def _answers(pool: Pool, worker: Worker) -> bool:
-    if worker.slots.running:
+async def _answers(access: Access, worker: Worker) -> bool:
+    if worker.slots.leases:
         return True  # It may answer nothing else while it computes.
-    headers = token_header(worker.passwords(pool.settings.shared_password)[0])
     try:
-        target = worker.base_path.decode() + "/healthz"
-        status, _ = await fetch(worker.origin, target, PING_SECONDS, headers)
+        status, _ = await ask(access, worker.address, "/healthz", PING_SECONDS)
     except CallFailed:
         return False
     # A service that has no /healthz still shows that it is there.

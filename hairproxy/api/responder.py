@@ -9,17 +9,20 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 from twisted.web import http, server
 
-from hairproxy.api.channel import Channel
-from hairproxy.api.parsing import Unframed
+from hairproxy.cancellation import Reason
 from hairproxy.errors import Cause, GatewayError, internal_error
 from hairproxy.exchange import Exchange, Reply
-from hairproxy.http.call import Call, CallFailed
+from hairproxy.http.body import ReplyBody
+from hairproxy.http.channel import Channel
+from hairproxy.http.failures import CallFailed
+from hairproxy.http.parsing import Unframed
+from hairproxy.images.edits import Unusable
 from hairproxy.runtime import log, spawn
 from hairproxy.storage.asyncstore import FileStream
-from hairproxy.streams import CHUNK_BYTES, Stream, Whole
+from hairproxy.streams import CHUNK_BYTES, Stream, as_stream, chunk_bytes
 
 if TYPE_CHECKING:
-    from hairproxy.api.site import Front
+    from hairproxy.api.site import GatewaySite
 
 
 @lru_cache(1)
@@ -27,16 +30,17 @@ def _date_line(second: int) -> bytes:
     return b"Date: %b\r\n" % http.datetimeToString(second)
 
 
-class Request(server.Request):
-    """What Klein's handlers are given. The headers and the body are on its `exchange`."""
+class Responder(server.Request):
+    """The `request` that Klein's handlers are given. What was asked is on its `exchange`."""
 
-    def __init__(self, channel: Channel, exchange: Exchange) -> None:
+    def __init__(self, site: "GatewaySite", channel: Channel, exchange: Exchange) -> None:
         super().__init__(channel, parsePOSTFormSubmission=False)  # type: ignore[no-untyped-call]
         self.exchange = exchange
-        self.method, self.uri, self.path = exchange.method, exchange.target, exchange.path
+        request = exchange.request
+        self.method, self.uri, self.path = request.method, request.target, request.path
         self.head = channel.head
         self._channel = channel
-        self._front: Front = channel.site
+        self._site = site
         self._keep_alive = self._chunked = False
 
     def answer(self, answer: Reply | Awaitable[Reply]) -> None:
@@ -51,36 +55,38 @@ class Request(server.Request):
         if isinstance(failure.value, GatewayError):
             self.refuse(failure.value)
         else:
-            log.failure("request {id} failed", failure, id=self.exchange.id)
+            log.failure("request {id} failed", failure, id=self.exchange.request.id)
             self.refuse(internal_error())
 
     def refuse(self, error: GatewayError) -> None:
-        self._send(self._front.refusal(self.exchange, error))
+        self._send(self._site.refusal(self.exchange, error))
 
     def _crashed(self, failure: Failure) -> None:
-        log.failure("request {id} failed while it was answered", failure, id=self.exchange.id)
+        log.failure(
+            "request {id} failed while it was answered", failure, id=self.exchange.request.id
+        )
         self._channel.wire.abort()
         if self._channel.exchange is self.exchange:
-            self.exchange.outcome = Cause.INTERNAL.label
+            self.exchange.record.outcome = Cause.INTERNAL.label
             self._end(Cause.INTERNAL.status)
 
     def _send(self, reply: Reply) -> None:
-        exchange, body, status = self.exchange, reply.body, reply.status
-        self._front.decorate(exchange, reply)
-        if exchange.gone or exchange.method == b"HEAD" or status in (204, 304):
+        exchange = self.exchange
+        self._site.decorate(exchange, reply)
+        body, status = reply.body, reply.status
+        gone = exchange.cancellation.reason is Reason.CLIENT_LEFT
+        if gone or self.method == b"HEAD" or status in (204, 304):
             known = len(body) or None if isinstance(body, bytes) else body.length
-            if not isinstance(body, bytes):
-                body.close()
-            if exchange.gone:
-                exchange.outcome = Cause.CLIENT_GONE.label
+            reply.discard()
+            if gone:
+                exchange.record.outcome = Cause.CLIENT_GONE.label
                 return self._end(Cause.CLIENT_GONE.status)
             length = known if reply.length is None else reply.length
             self._channel.wire.write(self._head(reply, None if status == 204 else length, False))
         elif isinstance(body, bytes) and len(body) <= CHUNK_BYTES:
             self._channel.wire.write(self._head(reply, len(body), True) + body)
         else:
-            stream = Whole(body) if isinstance(body, bytes) else body
-            Deferred.fromCoroutine(self._relay(reply, stream)).addErrback(self._crashed)
+            Deferred.fromCoroutine(self._relay(reply, as_stream(body))).addErrback(self._crashed)
             return None
         return self._end(status)
 
@@ -106,28 +112,30 @@ class Request(server.Request):
 
     async def _relay(self, reply: Reply, body: Stream) -> None:
         exchange, wire = self.exchange, self._channel.wire
+        self._site.relaying += 1
         try:
             wire.write(self._head(reply, body.length, True))
-            if isinstance(body, Call):
-                exchange.on_hang_up = body.close
-                if reply.status == 101:
-                    spawn(self._tunnel_up(body))
+            if reply.source is not None:
+                exchange.cancellation.listen(reply.source.close)
+            if isinstance(body, ReplyBody) and reply.status == 101:
+                spawn(self._tunnel_up(body))
             if isinstance(body, FileStream) and body.stored.descriptor and not wire.secure:
                 await self._send_file(body, body.stored.descriptor)
             else:
                 await self._send_pieces(body)
-        except (CallFailed, GatewayError, OSError, EOFError) as error:
+        except (CallFailed, Unusable, GatewayError, OSError, EOFError) as error:
             if wire.open:
                 self._cut(error, framed=self._chunked or body.length is not None)
         finally:
+            self._site.relaying -= 1
             body.close()
-        if not wire.open and exchange.outcome == "ok" and reply.status != 101:
-            exchange.outcome = Cause.CLIENT_GONE.label
+        if not wire.open and exchange.record.outcome == "ok" and reply.status != 101:
+            exchange.record.outcome = Cause.CLIENT_GONE.label
         self._end(reply.status)
 
     async def _send_pieces(self, body: Stream) -> None:
         wire = self._channel.wire
-        while wire.open and (piece := await body.read()):
+        while wire.open and (piece := await body.read(chunk_bytes(self._site.relaying))):
             wire.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._chunked else piece)
             if wire.congested:
                 await wire.drained()
@@ -144,21 +152,21 @@ class Request(server.Request):
 
     def _cut(self, error: Exception, framed: bool) -> None:
         """A framed body shows that it is short; otherwise only a reset can."""
-        self.exchange.outcome = "reply_cut"
-        self.exchange.detail = f"{self.exchange.worker or 'storage'}: {error}"
+        self.exchange.record.outcome = "reply_cut"
+        self.exchange.record.detail = f"{self.exchange.record.worker or 'storage'}: {error}"
         self._keep_alive = False
         if not framed:
             self._channel.wire.abort()
 
-    async def _tunnel_up(self, call: Call) -> None:
+    async def _tunnel_up(self, tunnel: ReplyBody) -> None:
         try:
-            while piece := await self._channel.read_body(Unframed(), None):
-                if writing := call.write(piece):
+            while piece := await self._channel.read_body(Unframed(), CHUNK_BYTES, None):
+                if writing := tunnel.write(piece):
                     await writing
         except GatewayError:
-            call.close()
+            tunnel.close()
 
     def _end(self, status: int) -> None:
         self.exchange.release()
         self._channel.request_done(self._keep_alive)
-        self._front.ended(self.exchange, status)
+        self._site.ended(self.exchange, status)

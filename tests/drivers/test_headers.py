@@ -1,22 +1,33 @@
-from twisted.internet.task import Clock
 from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.config.values import BaseUrl
-from hairproxy.exchange import Exchange
-from hairproxy.http.connection import Origin
-from hairproxy.scheduling.headers import relocate
-from hairproxy.scheduling.worker import Slots, Worker
+from hairproxy.drivers.headers import relocate, retry_after
+from tests.support.exchanges import exchange_for
 
 W = "http://127.0.0.1:1"
 
 
 def moved(location, target="/app/x", method=b"GET", base="", name=b"Location"):
-    url = BaseUrl.parse(W + base)
-    worker = Worker(url, Origin(Clock(), url, None), Slots(str(url)), probed=False)
-    exchange = Exchange(method, target.encode(), [], {}, 0)
-    exchange.host = b"gateway.test"
+    request, workers = exchange_for(target.encode(), method).request, [BaseUrl.parse(W + base)]
     headers = [(name, location.encode())]
-    return relocate(headers, [worker], b"https://gateway.test", b"/app", exchange)[0][1].decode()
+    return relocate(headers, workers, b"https://gateway.test", b"/app", request)[0][1].decode()
+
+
+class RetryAfter(SynchronousTestCase):
+    def test_seconds_and_dates(self):
+        for given, seconds in (
+            (b" 30", 30),
+            (b"1.5", 1.5),
+            (b"Thu, 01 Jan 1970 00:01:00 GMT", 50),
+            (b"Thu, 01 Jan 1970 00:00:01 GMT", 0),
+            (b"-1", None),
+            (b"soon", None),
+        ):
+            self.assertEqual(retry_after({b"retry-after": given}, now=10), seconds, given)
+
+    def test_a_date_is_read_by_the_workers_own_clock(self):
+        fields = {b"retry-after": b"Fri, 01 Jan 2100 00:00:30 GMT"}
+        self.assertEqual(retry_after({**fields, b"date": b"Fri, 01 Jan 2100 00:00:00 GMT"}, 0), 30)
 
 
 class Relocate(SynchronousTestCase):

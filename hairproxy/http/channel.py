@@ -4,20 +4,21 @@ A request is handed on as soon as its head is in. Its body stays unread until a 
 so a refusal costs no upload and takes the place of `100 Continue`.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from typing import Protocol as Interface
 
 from twisted.internet.defer import Deferred
 from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
-from hairproxy.api.parsing import MAX_HEAD_BYTES, REQUEST_LINE, Framing, Head, head_end
-from hairproxy.errors import Cause, GatewayError, client_gone
+from hairproxy.cancellation import Reason
+from hairproxy.config.schema import Limits
+from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange
+from hairproxy.http.parsing import MAX_HEAD_BYTES, REQUEST_LINE, Framing, Head, head_end
 from hairproxy.http.wire import Wire
-from hairproxy.runtime import Deadline
-
-if TYPE_CHECKING:
-    from hairproxy.api.site import Front
+from hairproxy.runtime import Deadline, Reactor
+from hairproxy.streams import CHUNK_BYTES
 
 # After our last answer, input is read and dropped for this long, so that a client that is still
 # sending gets to read the answer and not a reset.
@@ -26,8 +27,28 @@ LINGER_IDLE_SECONDS, LINGER_SECONDS = 5, 60
 STOP_GRACE_SECONDS = 0.5
 
 
+class Server(Interface):
+    reactor: Reactor
+    stopping: bool
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def connected(self, channel: "Channel") -> bool:
+        """Return whether the connection is within the cap."""
+
+    def disconnected(self, channel: "Channel") -> None: ...
+
+    def identify(self, channel: "Channel") -> Exchange:
+        """Make an exchange of the channel's head."""
+
+    def serve(
+        self, channel: "Channel", exchange: Exchange, refusal: GatewayError | None
+    ) -> None: ...
+
+
 class Channel(Protocol):
-    site: "Front"
+    site: Server
     wire: Wire
     exchange: Exchange | None = None
 
@@ -86,13 +107,12 @@ class Channel(Protocol):
         self._buffer = b""
         self.site.disconnected(self)
         if self.exchange is not None:
-            self.exchange.hang_up()
+            self.exchange.cancellation.cancel(Reason.CLIENT_LEFT)
         self.wire.lost()
         self._wake_reader()
 
     def _read_head(self) -> None:
         buffer = self._buffer.lstrip(b"\r\n")
-        now = self.site.reactor.seconds()
         try:
             end = head_end(buffer, self._searched)
             if not end:
@@ -101,26 +121,26 @@ class Channel(Protocol):
                     self._between_requests = False
                     self._deadline.after(self.site.limits.header_seconds)
                 return self._resume()
-            exchange = self.head.parse(buffer[:end], now)
+            self.head.parse(buffer[:end])
         except GatewayError as error:
             return self._refuse_head(error)
         self._buffer, self._searched = buffer[end:], 0
-        if self.head.framing is not None:
-            exchange.incoming = Incoming(self, self.head.framing, self.head.expects_continue)
         if len(self._buffer) <= MAX_HEAD_BYTES:
             self._resume()
-        return self._begin(exchange, None)
+        return self._begin(None)
 
     def _refuse_head(self, error: GatewayError) -> None:
         """Whatever can be made out of the request line picks the error's shape."""
-        line = REQUEST_LINE.match(self._buffer)
-        method, target = (line[1], line[2]) if line else (b"GET", b"")
         self.head = Head()
+        if line := REQUEST_LINE.match(self._buffer):
+            self.head.method, self.head.target = line[1], line[2]
         self.head.keep_alive = False
-        self._begin(Exchange(method, target, [], {}, self.site.reactor.seconds()), error)
+        self._begin(error)
 
-    def _begin(self, exchange: Exchange, refusal: GatewayError | None) -> None:
-        self.exchange = exchange
+    def _begin(self, refusal: GatewayError | None) -> None:
+        self.exchange = exchange = self.site.identify(self)
+        if self.head.framing is not None:
+            exchange.incoming = Incoming(self, self.head.framing, self.head.expects_continue)
         self.wire.begin_turn()
         self._deadline.clear()
         self.site.serve(self, exchange, refusal)
@@ -194,7 +214,7 @@ class Channel(Protocol):
             self._deadline.clear()
             reader.callback(None)
 
-    async def read_body(self, framing: Framing, patience: float | None) -> bytes:
+    async def read_body(self, framing: Framing, size: int, patience: float | None) -> bytes:
         while not framing.done:
             if self._buffer:
                 body, self._buffer = framing.feed(self._buffer)
@@ -204,9 +224,9 @@ class Channel(Protocol):
                 if body:
                     return body
             elif not self.wire.open:
-                raise client_gone()
+                raise Reason.CLIENT_LEFT.error()
             else:
-                self.wire.read_up_to(self.site.gateway.spool.read_bytes)
+                self.wire.read_up_to(size)
                 self._resume()
                 if patience is not None:
                     self._deadline.after(patience)
@@ -224,12 +244,12 @@ class Incoming:
         self._framing = framing
         self._owes_continue = expects_continue
 
-    async def read(self) -> bytes:
+    async def read(self, size: int = CHUNK_BYTES) -> bytes:
         channel = self._channel
         if self._owes_continue:
             self._owes_continue = False
             channel.wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        return await channel.read_body(self._framing, channel.site.limits.body_idle_seconds)
+        return await channel.read_body(self._framing, size, channel.site.limits.body_idle_seconds)
 
     def close(self) -> None:
         pass

@@ -1,0 +1,1 @@
+"""How one kind of worker is probed, and runs one request."""

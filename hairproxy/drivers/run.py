@@ -1,0 +1,60 @@
+"""What every driver promises about a run: one request on one worker.
+
+A run has two ends, in either order. Its answer is what the client gets. The moment that the worker
+is free ends the slot, whatever the client and the sockets are doing.
+"""
+
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from typing import Protocol
+
+from hairproxy.exchange import Answer, Exchange
+from hairproxy.scheduling.worker import Worker
+
+
+class Trouble(Enum):
+    ABSENT = auto()  # The worker never saw the request.
+    BUSY = auto()  # It saw the request, and put it off.
+    TIMED_OUT = auto()  # It may still be computing.
+    FAILED = auto()
+
+
+class RunFailed(Exception):
+    """The worker did not serve the request. A fault of the gateway's own is a GatewayError."""
+
+    def __init__(
+        self,
+        trouble: Trouble,
+        text: str,
+        answer: Answer | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        """`answer` is the worker's own, which the client gets if no other does better."""
+        super().__init__(text)
+        self.trouble = trouble
+        self.answer = answer
+        self.retry_after = retry_after
+
+
+class RunListener(Protocol):
+    def started(self) -> None:
+        """The worker has taken the request. Only runs whose reply is `stored` need tell."""
+
+    def failed(self, failure: RunFailed) -> None:
+        """Told before `free` if it is known by then, so that no other job follows it."""
+
+    def stuck(self, why: str, abort: Callable[[], None]) -> None:
+        """The answer is given up, but the worker may still be computing."""
+
+    def free(self, success: bool | None) -> None:
+        """Told exactly once. `success` is None unless the worker gave a proper answer."""
+
+
+class Driver(Protocol):
+    def run(
+        self, exchange: Exchange, worker: Worker, listener: RunListener, stored: bool
+    ) -> Awaitable[Answer]:
+        """A reply that is to be `stored` is read to its end first, within the timeout.
+
+        The run listens to the exchange's cancellation, and stops the worker if it can.
+        """

@@ -1,0 +1,163 @@
+"""An HTTP call to a worker, followed until the worker is free.
+
+Closing a connection does not stop most workers. So a call that nobody wants any more stays open,
+as the only way to learn when the job ends: the worker answers, or the connection closes.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from twisted.internet.defer import Deferred
+from twisted.python.failure import Failure
+from twisted.web.http_headers import Headers
+
+from hairproxy.drivers.run import RunFailed, RunListener, Trouble
+from hairproxy.http.body import ReplyBody, UploadProducer
+from hairproxy.http.call import Call, Response
+from hairproxy.http.client import Relay
+from hairproxy.http.failures import CallFailed, NotConnected, TimedOut
+from hairproxy.runtime import Deadline, Reactor
+from hairproxy.spool import Spooled
+
+
+class Phase(Enum):
+    ASKING = auto()  # The driver waits for the reply, or is reading it.
+    RELAYING = auto()  # The client is reading it.
+    ABANDONED = auto()
+    ENDED = auto()
+
+
+def as_run_failure(error: Exception) -> RunFailed:
+    if isinstance(error, NotConnected):
+        return RunFailed(Trouble.ABSENT, str(error))
+    trouble = Trouble.TIMED_OUT if isinstance(error, TimedOut) else Trouble.FAILED
+    return RunFailed(trouble, str(error))
+
+
+class WorkerCall:
+    body: ReplyBody | None = None
+    # What the listener is told at the end.
+    success: bool | None = None
+
+    _phase = Phase.ASKING
+    _request: Deferred[Any] | None = None
+    _waiter: Deferred[Response] | None = None
+    _producer: UploadProducer | None = None
+
+    def __init__(
+        self, clock: Reactor, relay: Relay, timeout: float, runs_on: bool, listener: RunListener
+    ) -> None:
+        """`runs_on` says that the worker would go on computing if its connection closed."""
+        self._clock = clock
+        self._relay = relay
+        self._timeout = timeout
+        self._runs_on = runs_on
+        self._listener = listener
+        self._deadline = Deadline(clock, self._expired)
+        self._deadline.after(timeout)
+
+    def send(
+        self,
+        method: bytes,
+        url: bytes,
+        headers: Headers,
+        upload: Spooled | None,
+        connected: Callable[[], None] | None,
+    ) -> Deferred[Response]:
+        """Until `open_body`, the request may be sent again, within the same timeout."""
+        if upload is not None or self._runs_on or connected is not None:
+            self._producer = UploadProducer(upload, connected)
+        waiter: Deferred[Response] = Deferred()
+        self._waiter = waiter
+        self._request = request = self._relay.request(method, url, headers, self._producer)
+        request.addBoth(self._head_came)
+        return waiter
+
+    def open_body(self, response: Response) -> ReplyBody:
+        self.body = ReplyBody(self._clock, response, self._timeout, self._body_changed)
+        if self._phase is Phase.ASKING:
+            self._deadline.close()
+        return self.body
+
+    def hand_over(self) -> None:
+        """What is left of the body is the client's to read or to close."""
+        if self._phase is Phase.ASKING:
+            self._phase = Phase.RELAYING
+            self._body_changed()
+
+    def interrupt(self, error: Exception) -> None:
+        """Make the driver's wait fail now, unless the worker has to be waited for anyway."""
+        if not self._may_be_computing:
+            self._fail_waiter(error)
+            if self.body is not None:
+                self.body.fail(error)
+
+    def abandon(self, failure: RunFailed | None, hang_up: bool = False) -> None:
+        if failure is not None:
+            self._listener.failed(failure)
+        if self._phase in (Phase.ASKING, Phase.RELAYING):
+            self._phase, self.success = Phase.ABANDONED, None
+            unanswered = self._request is not None if self.body is None else not self.body.ended
+            if hang_up or not (unanswered and self._may_be_computing):
+                return self.abort()
+            if self.body is not None:
+                self.body.drain()
+            if failure is not None and failure.trouble is Trouble.TIMED_OUT:
+                self._expired()
+            else:
+                self._deadline.after(self._timeout)
+
+    def abort(self) -> None:
+        if self._request is not None:
+            self._request.cancel()
+        elif self.body is not None:
+            self.body.abort()
+        self.end()
+
+    def end(self) -> None:
+        self._deadline.close()
+        if self._phase is not Phase.ENDED:
+            self._phase = Phase.ENDED
+            self._listener.free(self.success)
+
+    @property
+    def _may_be_computing(self) -> bool:
+        sent = self._producer is not None and self._producer.finished
+        return self._runs_on and (sent or self.body is not None)
+
+    def _head_came(self, result: Any) -> None:
+        waiter, self._waiter, self._request = self._waiter, None, None
+        if waiter is not None:
+            waiter.callback(result if isinstance(result, Failure) else result.original)
+        elif isinstance(result, Failure):
+            self.end()
+        else:
+            self.open_body(result.original).drain()
+            self._body_changed()
+
+    def _body_changed(self) -> None:
+        body = self.body
+        assert body is not None
+        if body.failure is not None and self._phase in (Phase.ASKING, Phase.RELAYING):
+            failed = isinstance(body.failure, CallFailed)
+            self.abandon(as_run_failure(body.failure) if failed else None)
+        elif body.ended:
+            self.end()
+        elif body.closed and self._phase is Phase.RELAYING:
+            self.abandon(None)
+        elif body.closed and self._phase is Phase.ENDED:
+            body.abort()
+
+    def _fail_waiter(self, error: Exception) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None:
+            waiter.errback(error)
+
+    def _expired(self) -> None:
+        if self._phase is Phase.ASKING:
+            return self._fail_waiter(TimedOut(f"no answer within {self._timeout:g} s"))
+        call: Call | None = self._producer.consumer if self._producer else None
+        if call is not None and call.wire is not None:
+            call.wire.keep_asking()
+        return self._listener.stuck(f"its job has run for over {self._timeout:g} s", self.abort)

@@ -1,0 +1,42 @@
+"""One run as the scheduler sees it: what the driver tells goes to the pool and the lease."""
+
+from collections.abc import Callable
+
+from hairproxy.drivers.run import RunFailed, Trouble
+from hairproxy.scheduling.pool import Pool
+from hairproxy.scheduling.ticket import Ticket
+from hairproxy.scheduling.waiting import Grant
+
+
+class Attempt:
+    _reported = False
+
+    def __init__(
+        self, pool: Pool, grant: Grant, ticket: Ticket, started: Callable[[], None]
+    ) -> None:
+        self.started = started
+        self._pool = pool
+        self._worker, self._lease = grant
+        self._ticket = ticket
+
+    def failed(self, failure: RunFailed) -> None:
+        if self._reported:
+            return
+        self._reported = True
+        if failure.trouble is Trouble.BUSY:
+            self._pool.busy(self._worker, failure.retry_after)
+        else:
+            self._pool.failed(self._worker, self._ticket, f"failed a request: {failure}")
+
+    def stuck(self, why: str, abort: Callable[[], None]) -> None:
+        seconds = self._pool.settings.dispatch.stuck_seconds
+        self._lease.become_stuck(why, self._pool.clock, seconds, abort)
+
+    def free(self, success: bool | None) -> None:
+        if self._pool.capped:
+            if success is not None:
+                self._pool.answered(self._worker, self._lease, success)
+            self._lease.release()
+            self._pool.freed(self._worker)
+        else:
+            self._lease.release()

@@ -1,20 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-minimum trial lint wheel-test bench soak fuzz schema
+.PHONY: demo test coverage compiled test-minimum trial lint wheel-test bench simulate soak fuzz schema
 
 demo: .venv/demo
 	@exec $(BIN)/python -m demo
 
-test: .venv/test
+# Most tests wait on processes, so more run at once than there are cores.
+PYTEST := -m pytest --numprocesses 6 --dist worksteal
+
+test: .venv/test compiled
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+coverage: .venv/test compiled
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest $(ARGS)
+	$(BIN)/coverage run $(PYTEST) $(ARGS)
 	@$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report $(if $(ARGS),--fail-under=0)
 
+# Hundreds of gateways are started, and Python may have been told to keep no bytecode.
+compiled: | $(BIN)/python
+	@$(BIN)/python -m compileall -q hairproxy tests
+
 # In an environment of its own, which is made anew whenever a bound changes.
-test-minimum: .venv-minimum/installed
-	.venv-minimum/bin/pytest $(ARGS)
+test-minimum: .venv-minimum/installed compiled
+	.venv-minimum/bin/python $(PYTEST) $(ARGS)
 
 .venv-minimum/installed: pyproject.toml setup.py .ci/minimums.py
 	$(PYTHON) -m venv --clear $(@D)
@@ -22,7 +32,7 @@ test-minimum: .venv-minimum/installed
 	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable '.[test]'
 	@touch $@
 
-trial: .venv/test
+trial: .venv/test compiled
 	$(BIN)/python -m twisted.trial tests
 
 lint: .venv/lint .venv/test
@@ -36,6 +46,9 @@ wheel-test: .venv/lint
 
 bench: .venv/bench
 	$(BIN)/python -m bench $(ARGS)
+
+simulate: .venv/test
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 soak: .venv/test
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable
 from email.utils import mktime_tz, parsedate_tz
 
-from twisted.web.http_headers import Headers
-
 from hairproxy.config.schema import Upstream
 from hairproxy.config.values import DEFAULT_PORTS, BaseUrl
 from hairproxy.exchange import Exchange, Reply, Request
@@ -63,46 +61,44 @@ class Translation:
         self._stripped = stripped
         self._rewriting = rewriting
         self._public_origin = public_origin
-        configured = {name.encode().translate(_CANONICAL) for name in settings.headers}
-        self._dropped = _OURS | configured | ({b"accept-encoding"} if rewriting else set())
+        self._configured = {name.encode().translate(_CANONICAL) for name in settings.headers}
+        self._dropped = _OURS | self._configured | ({b"accept-encoding"} if rewriting else set())
 
     def url(self, request: Request, worker: Worker) -> bytes:
         target = request.target[len(self._stripped) :]
         return worker.url.encode() + (target if target.startswith(b"/") else b"/" + target)
 
-    def for_worker(self, exchange: Exchange, configured: list[Header], fresh: bool) -> Headers:
+    def for_worker(self, exchange: Exchange, configured: list[Header], fresh: bool) -> list[Header]:
         """`fresh` asks for a new connection."""
         request, fields, dropped = exchange.request, exchange.fields, self._dropped
         if named := fields.get(b"connection"):
             dropped = dropped.union(tokens(named.translate(_CANONICAL)))
         untrusted = () if request.trusted else FORWARDING_PREFIXES
-        headers = Headers()
-        add = headers.addRawHeader
-        if self._settings.preserve_host:
-            add(b"Host", request.host)
-        for name, value in request.headers:
-            canonical = name.translate(_CANONICAL)
-            if canonical not in dropped and not canonical.startswith(untrusted):
-                add(name, value)
+        headers = [
+            header
+            for header in request.headers
+            if (name := header[0].translate(_CANONICAL)) not in dropped
+            and not name.startswith(untrusted)
+        ]
         chain = fields.get(b"x-forwarded-for") if request.trusted else None
-        peer = request.peer.encode()
-        add(b"X-Forwarded-For", b"%b, %b" % (chain, peer) if chain else peer)
-        add(b"X-Forwarded-Proto", request.scheme)
-        add(b"X-Forwarded-Host", request.host)
-        add(b"X-Request-Id", request.id.encode())
-        for name, value in request.identity:
-            add(name, value)
-        for name, value in exchange.record.trace.headers() if exchange.record.trace else ():
-            add(name, value)
+        peer, trace = request.peer.encode(), exchange.record.trace
+        ours = [
+            (b"X-Forwarded-For", b"%b, %b" % (chain, peer) if chain else peer),
+            (b"X-Forwarded-Proto", request.scheme),
+            (b"X-Forwarded-Host", request.host),
+            (b"X-Request-Id", request.id.encode()),
+            *request.identity,
+            *(trace.headers() if trace else ()),
+        ]
+        if self._settings.preserve_host:
+            ours.append((b"Host", request.host))
         if exchange.upload is None and b"content-length" in fields:
-            add(b"Content-Length", b"0")
+            ours.append((b"Content-Length", b"0"))
         if self._rewriting:
-            add(b"Accept-Encoding", b"identity")
-        for name, value in _UPGRADE if exchange.websocket else _FRESH if fresh else ():
-            add(name, value)
-        for name, value in configured:
-            headers.setRawHeaders(name, [value])
-        return headers
+            ours.append((b"Accept-Encoding", b"identity"))
+        if self._configured:
+            ours = [one for one in ours if one[0].translate(_CANONICAL) not in self._configured]
+        return headers + ours + configured + (_UPGRADE if exchange.websocket else _FRESH * fresh)
 
     def for_client(
         self, request: Request, worker: Worker, response: Response, body: Stream

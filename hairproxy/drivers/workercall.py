@@ -10,9 +10,9 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
-from twisted.web.http_headers import Headers
 
 from hairproxy.drivers.run import RunFailed, RunListener, Trouble
+from hairproxy.headers import Header
 from hairproxy.http.body import ReplyBody, UploadProducer
 from hairproxy.http.call import Call, Response
 from hairproxy.http.client import Relay
@@ -61,7 +61,7 @@ class WorkerCall:
         self,
         method: bytes,
         url: bytes,
-        headers: Headers,
+        headers: list[Header],
         upload: Spooled | None,
         connected: Callable[[], None] | None,
     ) -> Deferred[Response]:

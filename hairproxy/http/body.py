@@ -180,10 +180,14 @@ class ReplyBody(Protocol):
         self._chunks.append(data)
         self._buffered += len(data)
         self._wake()
-        if self._reader is None and self._buffered >= self._read_size and self._paused_at is None:
+        if self._reader is not None or self.closed:
+            return
+        if self._buffered >= self._read_size and self._paused_at is None:
             self._paused_at = self._clock.seconds()
             self.transport.pauseProducing()
-        if self._reader is None:
+        if self._spool is None:
+            self._deadline.clear()  # The next read sets it again.
+        else:
             self._watch()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:

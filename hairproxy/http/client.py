@@ -85,7 +85,7 @@ class Relay:
         self._treq = HTTPClient(_Restoring(agent), _NO_COOKIES)
 
     def request(
-        self, method: bytes, url: bytes, headers: Headers, body: IBodyProducer | None
+        self, method: bytes, url: bytes, headers: list[Header], body: IBodyProducer | None
     ) -> Deferred[Any]:
         """Fire with treq's response, whose `original` is the agent's."""
         if not (method.isupper() and url.isascii()):
@@ -95,13 +95,45 @@ class Relay:
         return self._treq.request(
             method.decode(),
             _WrittenUrl(url.decode()),
-            headers=headers,
+            headers=_HeaderList(headers),
             data=body,
             cookies=_NO_COOKIES,
             allow_redirects=False,
             unbuffered=True,
             reactor=self._reactor,
         )
+
+
+class _HeaderList(Headers):
+    """Headers that keep their spelling and their order, with just what treq and the agent call.
+
+    Twisted's check and respell each name, twice on the way through treq: a tenth of a small
+    request. These have been through the parser already.
+    """
+
+    def __init__(self, pairs: list[Header]) -> None:
+        self.pairs = pairs
+        self._names = [name.lower() for name, _ in pairs]
+
+    def copy(self) -> "_HeaderList":
+        return self  # Each is made for one request.
+
+    def hasHeader(self, name: Any) -> bool:
+        return name.lower() in self._names
+
+    def getRawHeaders(self, name: Any, default: Any = None) -> Any:
+        if (name := name.lower()) not in self._names:
+            return default
+        return [value for one, value in self.pairs if one.lower() == name]
+
+    def addRawHeader(self, name: Any, value: Any) -> None:
+        self.pairs.append((name, value))
+
+    def setRawHeaders(self, name: Any, values: Any) -> None:
+        """treq only ever sets a response's empty Content-Encoding."""
+
+    def getAllRawHeaders(self) -> Iterator[tuple[bytes, list[bytes]]]:
+        return iter([(name, [value]) for name, value in self.pairs])
 
 
 class _NoCookies(IndexableCookieJar):
@@ -116,6 +148,7 @@ class _NoCookies(IndexableCookieJar):
 
 
 _NO_COOKIES = _NoCookies()
+_NO_HEADERS = _HeaderList([])
 
 
 @implementer(IAgent)
@@ -130,11 +163,11 @@ class _Restoring:
     ) -> Deferred[IResponse]:
         if exact := uri.partition(b"#")[2]:
             method, _, uri = unquote_to_bytes(exact).partition(b" ")
-        headers.setRawHeaders(b"Accept-Encoding", headers.getRawHeaders(b"Accept-Encoding")[:-1])
+        del headers.pairs[-1]  # Accept-Encoding: gzip
         return self._agent.request(method, uri, headers, bodyProducer).addCallback(_hide_headers)
 
 
 def _hide_headers(response: Any) -> Any:
     """treq then finds no encoding to undo. The relay's caller reads `raw_headers`."""
-    response.headers = Headers()
+    response.headers = _NO_HEADERS
     return response

@@ -9,8 +9,6 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.headers import Fields, Header, fields_of, tokens
 
 MAX_HEAD_BYTES = 64 * 1024
-# Twisted keeps the first 10,000 names that it is given for good.
-MAX_NAME_BYTES = 256
 
 # The request line is read here, because httptools refuses methods and bytes that it does not know.
 TOKEN = rb"[\w!#$%&'*+.^`|~-]"
@@ -74,9 +72,6 @@ class Head:
         except httptools.HttpParserError as error:
             raise bad_request(f"the headers are malformed ({error})") from None
         self.fields = fields = fields_of(self.headers)
-        if max(map(len, fields), default=0) > MAX_NAME_BYTES:
-            message = f"a header's name is over {MAX_NAME_BYTES} bytes"
-            raise GatewayError(Cause.HEADERS_TOO_LARGE, message)
         method, self.target, minor = line.groups()
         self.method = method
         if not self.target.startswith(b"/") and (url := _ABSOLUTE_FORM.fullmatch(self.target)):

@@ -97,7 +97,7 @@ class Transparency(GatewayCase):
         got = [
             one
             for one in worker.calls[-1].headers.items()
-            if one[0] not in ("X-Request-Id", "Traceparent")
+            if one[0] not in ("X-Request-Id", "traceparent")
         ]
         expected = [("Host", f"127.0.0.1:{worker.port}"), ("X-Twice", "1"), ("X-Twice", "2")]
         expected += [

@@ -8,7 +8,6 @@ from twisted.internet.defer import CancelledError
 from twisted.internet.task import Cooperator
 from twisted.trial.unittest import SynchronousTestCase
 from twisted.web.client import FileBodyProducer
-from twisted.web.http_headers import Headers
 from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IResponse
 from zope.interface.verify import verifyObject
 
@@ -110,7 +109,7 @@ class OurCalls(AgentCase):
         async def work(reactor):
             relay = Relay(Agent(reactor))
             for _ in range(2):
-                response = await relay.request(b"GET", url.encode(), Headers(), None)
+                response = await relay.request(b"GET", url.encode(), [], None)
             return await response.content()
 
         self.assertEqual(run_alone(work), packed)

@@ -1,16 +1,20 @@
 """Small tools on the reactor: deadlines, timers, threads, and logging that cannot flood."""
 
+import atexit
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Thread
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
 from twisted.internet.selectreactor import SelectReactor
 from twisted.internet.task import LoopingCall
+from twisted.internet.threads import deferToThreadPool
 from twisted.logger import Logger
 from twisted.python.failure import Failure
+from twisted.python.threadpool import ThreadPool
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -192,18 +196,11 @@ class Threads:
 
     def __init__(self, reactor: Reactor, name: str, count: int) -> None:
         self._reactor = reactor
-        self._pool = ThreadPoolExecutor(count, name)
+        self._pool = ThreadPool(0, count, name)
+        # Python waits for other threads before `atexit`, even if the reactor has never run.
+        self._pool.threadFactory = partial(Thread, daemon=True)  # type: ignore[assignment]
+        self._pool.start()
+        atexit.register(self._pool.stop)
 
     def run(self, work: Callable[..., T], *arguments: object) -> Deferred[T]:
-        done: Deferred[T] = Deferred()
-
-        def in_thread() -> None:
-            result: T | Failure
-            try:
-                result = work(*arguments)
-            except Exception:
-                result = Failure()
-            self._reactor.callFromThread(done.callback, result)
-
-        self._pool.submit(in_thread)
-        return done
+        return deferToThreadPool(self._reactor, self._pool, work, *arguments)

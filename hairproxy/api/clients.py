@@ -1,6 +1,7 @@
 """Who a request is from, and where it thinks it has come to."""
 
 import ipaddress
+import random
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from hairproxy.config.values import Network
 from hairproxy.exchange import Request
 from hairproxy.http.parsing import Head
-from hairproxy.images.names import random_uuid
+from hairproxy.images.names import uuid_from
 
 UNIX_PEER = "unix"
 CACHED_ADDRESSES = 4096
@@ -66,7 +67,7 @@ class Clients:
             if forwarded := fields.get(b"x-forwarded-host"):
                 host = _first(forwarded)
         return Request(
-            id=given.decode() if given and _SANE_ID.fullmatch(given) else random_uuid("4"),
+            id=given.decode() if given and _SANE_ID.fullmatch(given) else _new_id(),
             method=head.method,
             target=head.target,
             headers=head.headers,
@@ -92,6 +93,11 @@ class Clients:
             if not address.trusted:
                 break
         return nearest
+
+
+def _new_id() -> str:
+    """It need not be secret, which saves a system call."""
+    return uuid_from(random.randbytes(16), "4")
 
 
 def _first(value: bytes) -> bytes:

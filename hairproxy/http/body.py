@@ -87,7 +87,7 @@ class ReplyBody(Protocol):
     _spooled: Spooled | None = None
     _spooling = False
     _buffered = 0
-    _read_size = SMALL_CHUNK_BYTES
+    _read_size = CHUNK_BYTES
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from hairproxy.http.connect import connect
 from hairproxy.http.tls import ClientTls
 from hairproxy.http.wire import Wire
 from hairproxy.runtime import Deadline, Reactor
-from hairproxy.streams import CHUNK_BYTES, SMALL_CHUNK_BYTES
+from hairproxy.streams import CHUNK_BYTES, chunk_bytes
 
 # Below the keep-alive of the common servers: gunicorn has 2 s, uvicorn and Node 5 s.
 IDLE_SECONDS = 1.5
@@ -44,6 +44,7 @@ class Origin:
         self.trust = trust if url.scheme == "https" else None
         self.authority = url.authority.encode()
         self.idle: dict[Connection, None] = {}
+        self.connections = 0
 
     def reuse(self) -> "Connection | None":
         return self.idle.popitem()[0] if self.idle else None
@@ -79,6 +80,7 @@ class Connection(Protocol):
         self.deadline = Deadline(origin.reactor, self._expired)
 
     def connectionMade(self) -> None:
+        self._origin.connections += 1
         self.wire = Wire(self.transport, self._origin.reactor, NEVER_SECONDS)
         if not self.wire.secure:
             self.handshakeCompleted()
@@ -89,7 +91,7 @@ class Connection(Protocol):
     def expect_reply(self, user: User, bodiless: bool) -> None:
         self.deadline.clear()
         self.wire.begin_turn()
-        self.wire.read_up_to(SMALL_CHUNK_BYTES)
+        self.wire.read_up_to(chunk_bytes(self._origin.connections))
         self.user = user
         self._bodiless = bodiless
         self._complete = self.heard = False
@@ -163,6 +165,7 @@ class Connection(Protocol):
         user.received([data], not self._unparsed_left)
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._origin.connections -= 1
         self._origin.idle.pop(self, None)
         self.deadline.close()
         self._reusable = False

@@ -14,8 +14,8 @@ SERVED = re.compile(_UUID % "[0-9a-f]")
 OURS = re.compile(_UUID % "8")
 
 
-def random_uuid(version: str) -> str:
-    digits = os.urandom(16).hex()
+def uuid_from(bits: bytes, version: str) -> str:
+    digits = bits.hex()
     variant = "89ab"[int(digits[16], 16) & 3]
     return (
         f"{digits[:8]}-{digits[8:12]}-{version}{digits[13:16]}-"
@@ -24,4 +24,4 @@ def random_uuid(version: str) -> str:
 
 
 def new_name(head: bytes) -> str:
-    return f"{random_uuid('8')}.{media.extension_of(head) or 'bin'}"
+    return f"{uuid_from(os.urandom(16), '8')}.{media.extension_of(head) or 'bin'}"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from hairproxy.config.rulepaths import ANY_DEPTH, ITEM, is_key, steps
 from hairproxy.config.schema import Rule
@@ -75,6 +75,7 @@ PRESETS: dict[str, list[Rule]] = {
 
 # The depth of the structures that one match of a skipping pattern can pass over.
 SKIP_DEPTH = 6
+CACHED_KEYS, MAX_CACHED_KEY = 256, 64
 
 State = tuple[int, int]
 
@@ -107,6 +108,7 @@ class Place:
 
     def __init__(self, rules: RuleSet, states: frozenset[State]) -> None:
         self._rules = rules
+        self._enter_cached = lru_cache(CACHED_KEYS)(self._enter)
         self._open = [(rule, done) for rule, done in states if done < len(rules.paths[rule])]
         finished = min(states.difference(self._open), default=None)
         # The rule that takes a string found here, and the last step of its path.
@@ -118,6 +120,11 @@ class Place:
 
     def enter(self, key: str | None) -> "Place":
         """The place under a key, or with None in a list's item."""
+        if key is not None and len(key) > MAX_CACHED_KEY:
+            return self._enter(key)
+        return self._enter_cached(key)
+
+    def _enter(self, key: str | None) -> "Place":
         states = []
         for rule, done in self._open:
             step = self._rules.paths[rule][done]

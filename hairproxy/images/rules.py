@@ -116,7 +116,9 @@ class Place:
         self.step = "" if finished is None else rules.paths[finished[0]][-1]
         self.takes_lists = self.rule is not None and is_key(self.step)
         ahead = [(rules.rules[rule], rules.paths[rule][done:]) for rule, done in self._open]
-        self.skip = _skipper(frozenset(mark for one in ahead for mark in _marks(*one)))
+        marks = frozenset(mark for one in ahead for mark in _marks(*one))
+        leads = frozenset(path[0] for _, path in ahead if is_key(path[0]) and "*" not in path[0])
+        self.skip = _skipper(marks, leads)
 
     def enter(self, key: str | None) -> "Place":
         """The place under a key, or with None in a list's item."""
@@ -170,9 +172,10 @@ def _marks(rule: Rule, ahead: tuple[str, ...]) -> list[str]:
 
 
 @cache
-def _skipper(marks: frozenset[str]) -> re.Pattern[bytes]:
+def _skipper(marks: frozenset[str], leads: frozenset[str]) -> re.Pattern[bytes]:
     """A pattern for a run of whole items or members, with their commas, that hold no mark.
 
+    It stops at a key that `leads` towards a rule, whose value it would most likely read in vain.
     It does the bulk of the scanning. It need not tell valid JSON, which is checked at the end.
     Repeated groups are atomic, here and in the rewriter: before Python 3.11.5, a possessive
     repeat of a plain group keeps part of its failed last try.
@@ -185,12 +188,14 @@ def _skipper(marks: frozenset[str]) -> re.Pattern[bytes]:
         escape = r"\\(?!u00[2-7])." if marks else r"\\."
         ends = "".join(f"(?<!{re.escape(mark.lstrip('*'))})" for mark in marks - {DATA_URI})
         string = rf'"{start}[^"\\]*+(?>{escape}[^"\\]*+)*+{ends}"'
-    plain = r'[^"\[\]{}]*+'
+    # Anything but quotes and brackets. Written as what it allows, it is a third faster.
+    plain = r"[\0-!#-Z\\^-z|~-\xff]*+"
     group = "(?!)"
     for _ in range(SKIP_DEPTH):
         group = rf"[\[{{]{plain}(?>(?:{string}|{group}){plain})*+[\]}}]"
     between = r'[^"\[\]{},]*+'
-    return re.compile(rf"(?>{between}(?>(?:{string}|{group}){between})*+,)*+".encode())
+    stop = "".join(rf'(?!\s*+"{re.escape(key)}")' for key in sorted(leads))
+    return re.compile(rf"(?>{stop}{between}(?>(?:{string}|{group}){between})*+,)*+".encode())
 
 
 @cache

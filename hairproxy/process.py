@@ -32,7 +32,7 @@ def tune(reactor: Reactor) -> None:
 
 
 def release_free_memory() -> None:
-    """Blocks briefly."""
+    """Hand back what the thresholds above keep, once there is no load. Blocks briefly."""
     if _is_glibc:
         _libc.malloc_trim(0)
 

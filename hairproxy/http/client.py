@@ -107,8 +107,8 @@ class Relay:
 class _HeaderList(Headers):
     """Headers that keep their spelling and their order, with just what treq and the agent call.
 
-    Twisted's check and respell each name, twice on the way through treq: a tenth of a small
-    request. These have been through the parser already.
+    Twisted's respell each name, and keep the first 10,000 for good however long a client makes
+    them. These have been through the parser already.
     """
 
     def __init__(self, pairs: list[Header]) -> None:

@@ -106,9 +106,9 @@ class Spooled:
         self._spool.memory_bytes += size
         self._spool.total_bytes += size
 
-    def open(self) -> Stream:
-        """The whole body, which can be opened again."""
-        return _Replay(self)
+    def open(self, start: int = 0, size: int | None = None) -> Stream:
+        """The body or a part of it, which can be opened again."""
+        return _Replay(self, start, self.length - start if size is None else size)
 
     async def read_tail(self, offset: int, size: int) -> bytes:
         if self._file is None:
@@ -142,17 +142,24 @@ class Spooled:
 
 
 class _Replay:
-    def __init__(self, body: Spooled) -> None:
-        self.length: int | None = body.length
+    def __init__(self, body: Spooled, start: int, size: int) -> None:
+        self.length: int | None = size
         self._body = body
         self._pieces = iter(body.pieces)
-        self._left = body.length
-        self._offset = 0
+        self._left = size
+        # What is still to be skipped in memory; once the pieces are behind, the place in the file.
+        self._offset = start
 
     async def read(self, size: int = CHUNK_BYTES) -> bytes:
-        chunk = next(self._pieces, b"")
-        if not chunk and self._left:
-            chunk = await self._body.read_tail(self._offset, size)
+        if not self._left:
+            return b""
+        for piece in self._pieces:
+            chunk = piece[self._offset : self._offset + self._left]
+            self._offset = max(self._offset - len(piece), 0)
+            if chunk:
+                break
+        else:
+            chunk = await self._body.read_tail(self._offset, min(size, self._left))
             self._offset += len(chunk)
         self._left -= len(chunk)
         return chunk

@@ -34,6 +34,16 @@ class Bodies(SynchronousTestCase):
         got += self.successResultOf(read_all(body, 1 << 20))
         self.assertEqual((got, spool.total_bytes, spool.memory_bytes), (given, 0, 0))
 
+    @SEEDED
+    @given(st.lists(st.binary(min_size=1)), *[st.integers(0, 30)] * 3)
+    def test_any_part_can_be_opened(self, pieces, memory, start, size):
+        body, whole = Spooled(spool_of(memory)), b"".join(pieces)
+        for piece in pieces:
+            body.append(piece)
+        part = whole[start : start + size]
+        self.assertEqual(self.successResultOf(read_all(body.open(start, len(part)), 99)), part)
+        body.release()
+
     def test_a_body_can_be_read_again(self):
         content = bytes(range(256)) * 3000
         body = self.successResultOf(spool_of(600_000).collect(Whole(content)))

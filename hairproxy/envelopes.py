@@ -43,11 +43,11 @@ def error_reply(exchange: Exchange, error: GatewayError, numeric_as_200: bool = 
             status, message, retry_after = 503, UNAVAILABLE_MESSAGE, retry_after or 5
         status = 200 if numeric_as_200 else status
         body = {"code": UNAVAILABLE_CODE, "message": message, "request_id": request_id}
-        body["data"] = None
+        body["data"] = error.details
     else:
         about = {"code": error.cause.code, "message": message, "request_id": request_id}
-        wait = {"retry_after": retry_after} if retry_after else {}
-        body = {"success": False, "error": {**about, **wait}}
+        more = {"retry_after": retry_after, "details": error.details}
+        body = {"success": False, "error": about | {k: v for k, v in more.items() if v is not None}}
     reply = Reply.json(body, status)
     if retry_after:
         reply.headers.append((b"Retry-After", b"%d" % retry_after))

@@ -19,6 +19,8 @@ class Cause(Enum):
     TOO_LARGE = "too_large", 413, "GW_REQUEST_TOO_LARGE"
     BAD_RANGE = "bad_range", 416, "GW_BAD_REQUEST"
     KEY_REUSED = "key_reused", 422, "GW_IDEMPOTENCY_KEY_REUSED"
+    PROMPT_REFUSED = "prompt_refused", 400, "GW_PROMPT_REFUSED"
+    PROMPT_FAILED = "prompt_failed", 422, "GW_PROMPT_FAILED"
     RATE_LIMITED = "rate_limited", 429, "GW_RATE_LIMITED"
     HEADERS_TOO_LARGE = "headers_too_large", 431, "GW_REQUEST_TOO_LARGE"
     CLIENT_GONE = "client_gone", 499, "GW_BAD_REQUEST"
@@ -51,11 +53,13 @@ class GatewayError(Exception):
         message: str,
         retry_after: float | None = None,
         headers: tuple[tuple[bytes, bytes], ...] = (),
+        details: object = None,
     ) -> None:
         super().__init__(message)
         self.cause = cause
         self.message = message
         self.headers = headers
+        self.details = details
         if retry_after is None and cause.status == 503:
             retry_after = 5
         self.retry_after = None if retry_after is None else max(1, math.ceil(retry_after))

@@ -33,6 +33,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     # From the token: the headers that tell a worker who is asking, and the user.
     identity: list[Header]
     user: str | None = None
+    # The kind of worker that can make sense of the body.
+    kind: str = "http"
 
     @property
     def path(self) -> bytes:
@@ -81,6 +83,10 @@ class Exchange:
     # The body: `incoming` is unread until a stage collects it into `upload`.
     incoming: Stream | None = None
     upload: Spooled | None = None
+    # If a stage has replaced the upload: a hash of what the client sent, to know a retry by.
+    digest: bytes | None = None
+    # If it is run as a job: an id that stays the same over restarts.
+    job_id: str | None = None
 
     # What its route makes of it.
     numeric_errors: bool | None = None

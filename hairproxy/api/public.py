@@ -1,7 +1,9 @@
 """The public listener's Klein tree: the gateway's own paths, and under them the routes."""
 
+import hmac
 from collections.abc import Awaitable
 from typing import Any
+from urllib.parse import parse_qsl
 
 from klein import Klein
 from msgspec.structs import replace
@@ -19,6 +21,7 @@ from hairproxy.gateway.core import Gateway
 from hairproxy.images import names
 from hairproxy.jobs import prefer, record
 from hairproxy.jobs.api import JobApi, no_such_job
+from hairproxy.jobs.events import events_reply
 from hairproxy.routing import readings
 from hairproxy.trace import begin_trace
 
@@ -50,6 +53,7 @@ class PublicSite(GatewaySite):
         if gateway.jobs is not None:
             app.route(f"{record.URL_PREFIX}<job:job_id>")(self.job)
             app.route(f"{record.URL_PREFIX}<job:job_id>/result")(self.job_result)
+            app.route(f"{record.URL_PREFIX}<job:job_id>/events")(self.job_events)
         app.route("/<rest:_>")(self.proxy)
         super().__init__(gateway, Router(app, unmatched="proxy"))
 
@@ -83,20 +87,30 @@ class PublicSite(GatewaySite):
     async def job(self, request: Responder, job_id: str) -> Reply:
         _own_path(request, f"{record.URL_PREFIX}<id>", *READ, b"DELETE")
         jobs, job = await self._visible_job(request.exchange, job_id)
-        return await (jobs.cancel(job) if request.method == b"DELETE" else jobs.status(job))
+        answer = jobs.cancel if request.method == b"DELETE" else jobs.status
+        return await answer(request.exchange, job)
 
     async def job_result(self, request: Responder, job_id: str) -> Reply:
         _own_path(request, f"{record.URL_PREFIX}<id>/result", *READ)
         jobs, job = await self._visible_job(request.exchange, job_id)
         return await jobs.result(request.exchange, job)
 
-    async def _visible_job(self, exchange: Exchange, job_id: str) -> tuple[JobApi, record.Job]:
+    async def job_events(self, request: Responder, job_id: str) -> Reply:
+        _own_path(request, f"{record.URL_PREFIX}<id>/events", b"GET")
+        key = dict(parse_qsl(request.exchange.request.query.decode("latin-1"))).get("key", "")
+        jobs, job = await self._visible_job(request.exchange, job_id, key)
+        return events_reply(jobs, self.gateway.feed, request.exchange, job)
+
+    async def _visible_job(
+        self, exchange: Exchange, job_id: str, events_key: str = ""
+    ) -> tuple[JobApi, record.Job]:
         """The job, if this client may see it, after any wait that it asked for."""
         jobs, verifier = self.gateway.jobs, self.gateway.verifier
         assert jobs is not None
         job = await jobs.get(job_id)
         exchange.numeric_errors = job.numeric_errors
-        if job.user is not None:
+        keyed = job.events_key and hmac.compare_digest(events_key.encode(), job.events_key.encode())
+        if job.user is not None and not keyed:
             authorization = exchange.fields.get(b"authorization")
             if verifier is None:
                 raise no_such_job()

@@ -69,6 +69,7 @@ class Tls(Section, frozen=True):
 
 class Upstream(Section, frozen=True):
     workers: Workers
+    kind: Literal["http", "comfyui"] = "http"
     shared_password: Secrets | None = None
     headers: dict[str, Secret] = field(default_factory=dict)
     health_check: HealthCheck | None = None

@@ -49,6 +49,9 @@ class HttpDriver:
         self.capped = access.settings.capped
         self.dispatch = access.settings.dispatch
 
+    async def locate(self, exchange: Exchange, workers: list[Worker]) -> Worker | None:
+        return None  # The answer went with the connection.
+
     def run(
         self, exchange: Exchange, worker: Worker, listener: RunListener, stored: bool
     ) -> Awaitable[Answer]:

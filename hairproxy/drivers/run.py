@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Protocol
 
+from hairproxy.errors import GatewayError
 from hairproxy.exchange import Answer, Exchange
 from hairproxy.scheduling.worker import Worker
 
@@ -20,7 +21,7 @@ class Trouble(Enum):
 
 
 class RunFailed(Exception):
-    """The worker did not serve the request. A fault of the gateway's own is a GatewayError."""
+    """The worker did not serve the request. A fault of ours is a plain GatewayError."""
 
     def __init__(
         self,
@@ -36,9 +37,17 @@ class RunFailed(Exception):
         self.retry_after = retry_after
 
 
+class Rejected(GatewayError):
+    """The worker has found the request itself at fault, so no other is tried."""
+
+
 class RunListener(Protocol):
     def started(self) -> None:
         """The worker has taken the request. Only runs whose reply is `stored` need tell."""
+
+    def progress(self, fraction: float) -> None: ...
+
+    def preview(self, content_type: bytes, picture: bytes) -> None: ...
 
     def failed(self, failure: RunFailed) -> None:
         """Told before `free` if it is known by then, so that no other job follows it."""
@@ -51,6 +60,12 @@ class RunListener(Protocol):
 
 
 class Driver(Protocol):
+    async def locate(self, exchange: Exchange, workers: list[Worker]) -> Worker | None:
+        """The worker that already has this job from an earlier process, if the driver can tell.
+
+        The job is then given to that worker, where `run` picks it up.
+        """
+
     def run(
         self, exchange: Exchange, worker: Worker, listener: RunListener, stored: bool
     ) -> Awaitable[Answer]:

@@ -55,8 +55,8 @@ class RedisLedger:
         record = await self._link.run("jobs", "find", key)
         return decode(record) if record else None
 
-    async def replace(self, job: Job, only_if_queued: bool = False) -> bool:
-        return bool(await self._with_job("replace-queued" if only_if_queued else "replace", job))
+    async def replace(self, job: Job, by_anyone: bool = False) -> bool:
+        return bool(await self._with_job("replace-any" if by_anyone else "replace", job))
 
     async def adopt(self) -> list[Job]:
         # Redis may have given us jobs in a call whose answer never came.

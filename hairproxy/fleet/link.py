@@ -22,6 +22,8 @@ from hairproxy.runtime import Deadline, Event, Reactor, log, spawn, warn_once
 
 ANSWER_SECONDS = 1
 RECONNECT_SECONDS = 0.2
+# Redis cuts off a subscriber that has over 32 MB waiting.
+MAX_BROADCAST_BYTES = 16 << 20
 
 
 def _load_scripts() -> dict[str, str]:
@@ -69,7 +71,7 @@ class _Connection(txredisapi.RedisProtocol):  # type: ignore[misc]
 
     def replyReceived(self, reply: Any) -> None:
         if self._link.news_connection is self and isinstance(reply, list):
-            return self._link.news.fire(reply[2].decode().split(" "))
+            return self._link.heard(reply[2])
         self._owed -= 1
         if self._owed > 0 and self.connected:
             self._silence.after(ANSWER_SECONDS)
@@ -99,6 +101,8 @@ class RedisLink:
         # The words of each announcement; and that the link has gone up or down.
         self.news: Event[[list[str]]] = Event()
         self.changed: Event[[]] = Event()
+        # The topic and the message of what another instance has broadcast.
+        self.broadcasts: Event[str, bytes] = Event()
         self.news_connection: _Connection | None = None
         self._url = urlsplit(config.redis.value)
         self._prefix = config.redis_prefix
@@ -125,6 +129,19 @@ class RedisLink:
     def _evaluate(self, connection: _Connection, script: str, *arguments: object) -> Deferred[Any]:
         caller = f"{self.instance} {self._connections_made}"
         return connection.ask("EVALSHA", _DIGESTS[script], 0, self._prefix, caller, *arguments)
+
+    def broadcast(self, topic: str, message: bytes) -> None:
+        if self.up and len(message) <= MAX_BROADCAST_BYTES:
+            text = b"feed %b %b %b" % (self.instance.encode(), topic.encode(), message)
+            asked = self._connections[0].ask("PUBLISH", f"{self._prefix}news", text)
+            asked.addErrback(lambda _: None)
+
+    def heard(self, news: bytes) -> None:
+        if not news.startswith(b"feed "):
+            return self.news.fire(news.decode().split(" "))
+        _, instance, topic, message = news.split(b" ", 3)
+        if instance.decode() != self.instance:
+            self.broadcasts.fire(topic.decode(), message)
 
     async def take_token(self, key: str, per_second: float, burst: int) -> float | None:
         """From the fleet's bucket. Return the wait, or None if Redis cannot say."""

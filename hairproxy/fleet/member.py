@@ -4,6 +4,7 @@ import msgspec
 
 from hairproxy.config.schema import Config
 from hairproxy.errors import GatewayError
+from hairproxy.feed import Feed
 from hairproxy.fleet.ledger import RedisLedger
 from hairproxy.fleet.link import RedisLink
 from hairproxy.fleet.permits import SharedPermits
@@ -21,6 +22,8 @@ PRESUMED_DEAD_SECONDS = 4
 class Member:
     def __init__(self, reactor: Reactor, config: Config, probe: Probe) -> None:
         self.link = RedisLink(reactor, config)
+        self.feed = Feed(self.link.broadcast)
+        self.link.broadcasts.listen(self.feed.deliver)
         self.permits = SharedPermits(self.link)
         self.registry = Registry(reactor, self.permits, JobTimes(), probe)
         self.view = FleetView()

@@ -1,6 +1,7 @@
 """One run as the scheduler sees it: what the driver tells goes to the pool and the lease."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from hairproxy.drivers.run import RunFailed, Trouble
 from hairproxy.scheduling.pool import Pool
@@ -8,16 +9,36 @@ from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.waiting import Grant
 
 
+class Follower(Protocol):
+    """Whoever wants to know how a run is going."""
+
+    def started(self) -> None: ...
+
+    def progress(self, fraction: float) -> None: ...
+
+    def preview(self, content_type: bytes, picture: bytes) -> None: ...
+
+
 class Attempt:
     _reported = False
 
-    def __init__(
-        self, pool: Pool, grant: Grant, ticket: Ticket, started: Callable[[], None]
-    ) -> None:
-        self.started = started
+    def __init__(self, pool: Pool, grant: Grant, ticket: Ticket, follower: Follower | None) -> None:
+        self._follower = follower
         self._pool = pool
         self._worker, self._lease = grant
         self._ticket = ticket
+
+    def started(self) -> None:
+        if self._follower is not None:
+            self._follower.started()
+
+    def progress(self, fraction: float) -> None:
+        if self._follower is not None:
+            self._follower.progress(fraction)
+
+    def preview(self, content_type: bytes, picture: bytes) -> None:
+        if self._follower is not None:
+            self._follower.preview(content_type, picture)
 
     def failed(self, failure: RunFailed) -> None:
         if self._reported:

@@ -9,10 +9,10 @@ from twisted.internet.interfaces import IReactorTime
 from hairproxy import envelopes
 from hairproxy.cancellation import Reason
 from hairproxy.config.schema import Upstream
-from hairproxy.drivers.run import Driver, RunFailed, Trouble
+from hairproxy.drivers.run import Driver, Rejected, RunFailed, Trouble
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Answer, Exchange, Reply, Request
-from hairproxy.forwarding.attempt import Attempt
+from hairproxy.forwarding.attempt import Attempt, Follower
 from hairproxy.forwarding.retries import Fault, Retries
 from hairproxy.scheduling.balancer import Balancer
 from hairproxy.scheduling.pool import Pool
@@ -34,7 +34,7 @@ class Destination(NamedTuple):
     job_obstacle: Obstacle
 
 
-class JobHooks(Protocol):
+class JobHooks(Follower, Protocol):
     """The say that a job has in its own forwarding."""
 
     @property
@@ -45,12 +45,14 @@ class JobHooks(Protocol):
     def interrupted(self) -> bool:
         """Whether it has had its turn, before a restart."""
 
+    @property
+    def running_at(self) -> str | None:
+        """The URL of a worker that has had it since before the restart."""
+
     def obstacle(self) -> GatewayError | None: ...
 
     async def offered(self) -> None:
         """It has a slot. This may raise, but must not wait for long."""
-
-    def started(self) -> None: ...
 
     def returned(self) -> None:
         """It waits for a worker again."""
@@ -110,6 +112,7 @@ class Delivery:
         self._queue = self._queue_at(self._destination)
         if job is not None:
             ticket.admitted, ticket.ahead = True, job.interrupted
+            ticket.running_at = job.running_at
         if until:
             ticket.until = until
         elif self._destination is not None:
@@ -222,7 +225,7 @@ class Delivery:
                 grant.lease.release()
                 raise
         exchange.record.begin_attempt(grant.worker.url)
-        attempt = Attempt(pool, grant, self._ticket, job.started if job else _nothing)
+        attempt = Attempt(pool, grant, self._ticket, job)
         failed = True
         try:
             answer = await destination.driver.run(exchange, grant.worker, attempt, job is not None)
@@ -244,6 +247,9 @@ class Delivery:
             if failure.trouble is not Trouble.ABSENT:
                 self._keep(failure.answer)
         self.exchange.cancellation.check()
+        if isinstance(failure, Rejected):
+            self._keep(None)
+            raise failure
         self._retries = self._retries or Retries(self._ticket)
         fault = self._retries.judge(failure, grant.worker, pool.roster, pool.clock.seconds())
         if fault is Fault.REQUEST:
@@ -273,7 +279,3 @@ class Delivery:
 
 def _route_gone() -> GatewayError:
     return GatewayError(Cause.NOT_FOUND, "the request's route has left the config")
-
-
-def _nothing() -> None:
-    pass

@@ -44,7 +44,7 @@ class Retries:
             return Fault.OURS
         if failure.trouble is Trouble.BUSY:
             return Fault.WORKER
-        self._suspects[worker] = failure.trouble
+        self._suspects[worker], ticket.running_at = failure.trouble, None
         if failure.trouble is Trouble.ABSENT and ticket.is_job:
             if not roster.has_other_than([one.url for one in self._suspects]):
                 self._pause(now)

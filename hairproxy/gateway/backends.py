@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 from hairproxy.config.schema import Config
+from hairproxy.feed import Feed
 from hairproxy.gateway.slotfile import SlotFile
 from hairproxy.jobs.record import Ledger
 from hairproxy.jobs.sqlite import SqliteLedger
@@ -24,6 +25,7 @@ class Deployment(Protocol):
     """What differs between a single instance and a member of a fleet."""
 
     registry: Registry
+    feed: Feed
 
     @property
     def link(self) -> "RedisLink | None": ...
@@ -52,6 +54,7 @@ class SingleInstance:
 
     def __init__(self, reactor: Reactor, config: Config, probe: Probe) -> None:
         self.view = FleetView()
+        self.feed = Feed()
         self._reactor = reactor
         self._config = config
         self._times = JobTimes()

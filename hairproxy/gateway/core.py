@@ -23,6 +23,7 @@ from hairproxy.images.links import Links
 from hairproxy.images.store import ImageStore
 from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.files import JobFiles
+from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.runner import Runner
 from hairproxy.observe.history import SAMPLE_SECONDS
 from hairproxy.observe.recorder import Recorder
@@ -54,6 +55,7 @@ class Gateway:
         self.threads = Threads(reactor, "gateway", 2)
         self.deployment = backends.deployment(reactor, config, self._probe)
         self.registry = self.deployment.registry
+        self.feed = self.deployment.feed
         self.recorder = Recorder(reactor)
         self.forwarder = Forwarder(reactor, self._destination, self.recorder)
         self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
@@ -79,7 +81,15 @@ class Gateway:
         store = AsyncStore(self.reactor, backends.job_store(config), "jobs")
         files = JobFiles(store, self.uploads, self.threads)
         ledger, ended = self.deployment.ledger(), self.recorder.job_ended
-        runner = Runner(self.reactor, lambda: self.config, ledger, files, self.forwarder, ended)
+        runner = Runner(
+            self.reactor,
+            lambda: self.config,
+            ledger,
+            files,
+            self.forwarder,
+            Progress(self.feed),
+            ended,
+        )
         return JobApi(runner, lambda: self.config)
 
     def _probe(self, pool: Pool, worker: Worker) -> Awaitable[Finding]:
@@ -93,7 +103,8 @@ class Gateway:
         guard = match.guard
         if match.name != request.route and (guard.roles or (guard.token and request.user is None)):
             return None
-        return match.handler.destination
+        destination = match.handler.destination
+        return destination if destination.pool.settings.kind == request.kind else None
 
     @property
     def view(self) -> FleetView:

@@ -1,6 +1,9 @@
 """What clients see of jobs: their status, their result, and waiting for either."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+
+import msgspec
 
 from hairproxy.config.schema import Config
 from hairproxy.errors import Cause, GatewayError
@@ -19,24 +22,47 @@ OFFER_SECONDS = 0.3
 CANCEL_SECONDS = 5
 
 
+class JobStatus(msgspec.Struct):
+    id: str
+    status: str
+    position: int | None
+    eta_seconds: float | None
+    progress: float | None
+    events_url: str
+
+
 class JobApi:
     def __init__(self, runner: Runner, config: Callable[[], Config]) -> None:
         self.runner = runner
         self._config = config
         self._clock = runner.clock
-        self._watchers: dict[str, set[Signal]] = {}
+        # For each job, who waits for its end, and whether they want to hear of its progress too.
+        self._watchers: dict[str, dict[Signal, bool]] = {}
         runner.ledger.changed.listen(self._changed)
+        runner.progress.changed.listen(self._changed)
 
-    def _changed(self, job_id: str, status: str) -> None:
-        if status not in ("queued", "running"):
-            for signal in self._watchers.pop(job_id, ()):
+    def _changed(self, job_id: str, status: str = "running") -> None:
+        for signal, progress in list(self._watchers.get(job_id, {}).items()):
+            if progress or status not in ("queued", "running"):
                 signal.fire()
+
+    @contextlib.contextmanager
+    def watching(self, job_id: str, signal: Signal, progress: bool = False) -> Iterator[None]:
+        """Start to wait on the signal before looking at the job, so that no change is missed."""
+        watchers = self._watchers.setdefault(job_id, {})
+        watchers[signal] = progress
+        try:
+            yield
+        finally:
+            signal.fire()
+            del watchers[signal]
+            if not watchers:
+                del self._watchers[job_id]
 
     def wind_down(self) -> None:
         self.runner.wind_down()
-        for signals in list(self._watchers.values()):
-            for signal in list(signals):
-                signal.fire()
+        for job_id in list(self._watchers):
+            self._changed(job_id, "stopping")
 
     async def get(self, job_id: str) -> Job:
         await self._while_in(job_id, Step.OFFERED, OFFER_SECONDS)
@@ -64,21 +90,19 @@ class JobApi:
                 exchange.cancellation.check()
                 if self.runner.stopping and (polling or job.id not in self.runner.open):
                     return await self.get(job.id)
-                # Watching starts before the look, so that no change falls between the two.
-                self._watchers.setdefault(job.id, set()).add(signal)
-                change = signal.wait(min(until - self._clock.seconds(), RECHECK_SECONDS))
-                job = await self.get(job.id)
-                if not job.finished and not await change and self._clock.seconds() >= until:
+                with self.watching(job.id, signal):
+                    change = signal.wait(min(until - self._clock.seconds(), RECHECK_SECONDS))
                     job = await self.get(job.id)
+                    if not job.finished and not await change and self._clock.seconds() >= until:
+                        job = await self.get(job.id)
         finally:
-            signal.fire()
             exchange.cancellation.ignore(signal.fire)
-            self._watchers.get(job.id, set()).discard(signal)
-            if not self._watchers.get(job.id):
-                self._watchers.pop(job.id, None)
         return job
 
-    async def status(self, job: Job, http_status: int = 200) -> Reply:
+    def url(self, job: Job, origin: bytes) -> str:
+        return f"{self._config().public_base_url or origin.decode()}{URL_PREFIX}{job.id}"
+
+    async def describe(self, job: Job, origin: bytes) -> JobStatus:
         position = eta = None
         opened = None if job.finished else self.runner.open.get(job.id)
         status = job.status if opened is None else opened.lifecycle.status
@@ -91,10 +115,15 @@ class JobApi:
             if opened is not None and opened.started_at is not None:
                 eta = max(eta - (self._clock.seconds() - opened.started_at), 0)
             eta = round(eta, 1)
-        body = {"id": job.id, "status": status, "position": position, "eta_seconds": eta}
-        reply = Reply.json(body, http_status)
-        if eta is not None:
-            wait = min(max(eta, 1), MAX_RETRY_AFTER_SECONDS)
+        progress = self.runner.progress.of(job.id) if status == "running" else None
+        events = f"{self.url(job, origin)}/events" + f"?key={job.events_key}" * bool(job.events_key)
+        return JobStatus(job.id, status, position, eta, progress, events)
+
+    async def status(self, exchange: Exchange, job: Job, http_status: int = 200) -> Reply:
+        status = await self.describe(job, exchange.request.origin)
+        reply = Reply.json(status, http_status)
+        if status.eta_seconds is not None:
+            wait = min(max(status.eta_seconds, 1), MAX_RETRY_AFTER_SECONDS)
             reply.headers.append((b"Retry-After", b"%d" % wait))
         return reply
 
@@ -108,7 +137,7 @@ class JobApi:
             except GatewayError:
                 exchange.cancellation.check()  # Otherwise the client still needs the job's URL.
         exchange.record.outcome = "accepted"
-        reply = await self.status(job, 202)
+        reply = await self.status(exchange, job, 202)
         base = self._config().public_base_url
         reply.headers += (
             (b"Location", f"{base.path if base else ''}{URL_PREFIX}{job.id}".encode()),
@@ -131,7 +160,7 @@ class JobApi:
     async def result(self, exchange: Exchange, job: Job, first: bool = False) -> Reply:
         """`first` says that the request that asks is the one that made the job."""
         if not job.finished:
-            return await self.status(job, 202)
+            return await self.status(exchange, job, 202)
         if job.result is None:
             raise GatewayError(Cause.CONFLICT, "the job was cancelled")
         exchange.record.outcome = job.result.outcome
@@ -144,15 +173,14 @@ class JobApi:
             reply.headers = [one for one in reply.headers if one[0].lower() != b"set-cookie"]
         return reply
 
-    async def cancel(self, job: Job) -> Reply:
+    async def cancel(self, exchange: Exchange, job: Job) -> Reply:
         await self.runner.cancel(job)
         if not await self._while_in(job.id, Step.ENDING, CANCEL_SECONDS):
             raise GatewayError(Cause.STORAGE, "the job's end cannot be stored at present")
         job = await self.get(job.id)
         if job.status != "cancelled":
-            status = job.status if job.finished else "running"
-            raise GatewayError(Cause.CONFLICT, f"the job is {status}, no longer queued")
-        return await self.status(job)
+            raise GatewayError(Cause.CONFLICT, f"the job is already {job.status}")
+        return await self.status(exchange, job)
 
 
 def no_such_job() -> GatewayError:

@@ -78,7 +78,9 @@ class MaskedHash:
 async def fingerprint(exchange: Exchange, threads: Threads) -> str:
     found = _BOUNDARY.match(exchange.fields.get(b"content-type", b""))
     body = MaskedHash(found[1] or found[2] if found else None)
-    if exchange.upload is not None:
+    if exchange.digest is not None:
+        body.update(exchange.digest)
+    elif exchange.upload is not None:
         stream = exchange.upload.open()
         while chunk := await stream.read():
             if len(chunk) < _WORTH_A_THREAD:

@@ -28,32 +28,22 @@ class Change(Enum):
     RETURN = auto()
     FINISH = auto()
     CANCEL = auto()
+    CANCELLED_ELSEWHERE = auto()
     STOP = auto()
     SAVED = auto()  # The ledger holds `record`.
     LOSE = auto()  # The ledger says that it is not ours: never stored, cancelled, or taken over.
 
 
 S, C = Step, Change
+_ENDS = {C.CANCEL: S.ENDING, C.CANCELLED_ELSEWHERE: S.CLOSED, C.LOSE: S.CLOSED}
 # A change that is not listed for a step does not apply to it.
 TABLE: dict[Step, dict[Change, Step]] = {
-    S.ACCEPTING: {C.STORED: S.QUEUED, C.CANCEL: S.ENDING, C.LOSE: S.CLOSED},
-    S.QUEUED: {
-        C.OFFER: S.OFFERED,
-        C.FINISH: S.ENDING,
-        C.CANCEL: S.ENDING,
-        C.STOP: S.LEAVING,
-        C.LOSE: S.CLOSED,
-    },
-    S.OFFERED: {
-        C.START: S.RUNNING,
-        C.RETURN: S.QUEUED,
-        C.FINISH: S.ENDING,
-        C.CANCEL: S.ENDING,
-        C.LOSE: S.CLOSED,
-    },
-    S.RUNNING: {C.RETURN: S.QUEUED, C.FINISH: S.ENDING, C.LOSE: S.CLOSED},
+    S.ACCEPTING: {C.STORED: S.QUEUED, **_ENDS},
+    S.QUEUED: {C.OFFER: S.OFFERED, C.FINISH: S.ENDING, C.STOP: S.LEAVING, **_ENDS},
+    S.OFFERED: {C.START: S.RUNNING, C.RETURN: S.QUEUED, C.FINISH: S.ENDING, **_ENDS},
+    S.RUNNING: {C.RETURN: S.QUEUED, C.FINISH: S.ENDING, **_ENDS},
     S.ENDING: {C.SAVED: S.CLOSED, C.LOSE: S.CLOSED},
-    S.LEAVING: {C.SAVED: S.CLOSED, C.CANCEL: S.ENDING, C.LOSE: S.CLOSED},
+    S.LEAVING: {C.SAVED: S.CLOSED, **_ENDS},
     S.CLOSED: {},
 }
 

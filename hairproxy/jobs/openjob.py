@@ -10,6 +10,7 @@ from hairproxy.errors import GatewayError
 from hairproxy.exchange import Exchange
 from hairproxy.forwarding.forwarder import Delivery
 from hairproxy.jobs.lifecycle import Change, Lifecycle, Step
+from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.record import Job, Ledger
 from hairproxy.runtime import Signal, spawn
 
@@ -17,6 +18,7 @@ RETRY_SECONDS = 0.5
 
 _CANCELS = {
     Change.CANCEL: Reason.JOB_CANCELLED,
+    Change.CANCELLED_ELSEWHERE: Reason.JOB_CANCELLED,
     Change.STOP: Reason.STOPPING,
     Change.LOSE: Reason.JOB_TAKEN_OVER,
 }
@@ -25,6 +27,7 @@ _CANCELS = {
 class Holder(Protocol):
     clock: IReactorTime
     ledger: Ledger
+    progress: Progress
     stopping: bool
 
     def obstacle(self) -> GatewayError | None: ...
@@ -36,6 +39,7 @@ class Holder(Protocol):
 class OpenJob:
     delivery: Delivery | None = None
     started_at: float | None = None
+    running_at: str | None = None
 
     def __init__(
         self, holder: Holder, job: Job, step: Step, exchange: Exchange, wait_until: float | None
@@ -54,6 +58,8 @@ class OpenJob:
     def apply(self, change: Change, end: Job | None = None) -> bool:
         if not self.lifecycle.apply(change, end):
             return False
+        if self.lifecycle.step in (Step.QUEUED, Step.CLOSED):
+            self._holder.progress.report(self.id, None)
         if self.lifecycle.step is Step.CLOSED:
             self._holder.closed(self, saved=change is Change.SAVED)
         if change in _CANCELS:
@@ -104,6 +110,14 @@ class OpenJob:
     def started(self) -> None:
         if self.apply(Change.START):
             self.started_at = self._holder.clock.seconds()
+
+    def progress(self, fraction: float) -> None:
+        if self.lifecycle.step is Step.RUNNING:
+            self._holder.progress.report(self.id, fraction)
+
+    def preview(self, content_type: bytes, picture: bytes) -> None:
+        if self.lifecycle.step is Step.RUNNING:
+            self._holder.progress.show(self.id, content_type, picture)
 
     def returned(self) -> None:
         self.started_at = None

@@ -54,6 +54,8 @@ class Job(msgspec.Struct, frozen=True):
     # Credentials are not in `request`, but in a file beside the upload.
     has_credentials: bool = False
     upload_bytes: int | None = None
+    # It opens the job's events to a browser, which cannot send a token there.
+    events_key: str | None = None
 
     @property
     def finished(self) -> bool:
@@ -103,10 +105,10 @@ class Ledger(Protocol):
 
     async def find(self, key: str) -> Job | None: ...
 
-    async def replace(self, job: Job, only_if_queued: bool = False) -> bool:
+    async def replace(self, job: Job, by_anyone: bool = False) -> bool:
         """Store a change to an unfinished job, and free its key if it has none now.
 
-        Without `only_if_queued`, only the instance that holds the job can.
+        Unless it is `by_anyone`, only the instance that holds the job can.
         """
 
     async def adopt(self) -> list[Job]:

@@ -19,6 +19,7 @@ from hairproxy.jobs.files import JobFiles, Missing
 from hairproxy.jobs.idempotency import is_final
 from hairproxy.jobs.lifecycle import Change, Step
 from hairproxy.jobs.openjob import RETRY_SECONDS, OpenJob
+from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.record import Job, Ledger, Result, Status, new_id
 from hairproxy.runtime import Timer, log, spawn, warn_once
 
@@ -36,6 +37,7 @@ class Runner:
         ledger: Ledger,
         files: JobFiles,
         forwarder: Forwarder,
+        progress: Progress,
         ended: Callable[[Exchange, int, Status], None],
         wall_clock: Callable[[], float] = time.time,
     ) -> None:
@@ -44,6 +46,7 @@ class Runner:
         self.ledger = ledger
         self.files = files
         self.forwarder = forwarder
+        self.progress = progress
         self.open: dict[str, OpenJob] = {}
         self.stopping = False
         self._config = config
@@ -115,6 +118,7 @@ class Runner:
             key,
             fingerprint,
             self.wall_clock(),
+            events_key=new_id() if request.user is not None else None,
             has_credentials=bool(credentials),
             upload_bytes=exchange.upload.length if exchange.upload else None,
         )
@@ -140,7 +144,7 @@ class Runner:
     def _open(self, job: Job, request: Request, step: Step, waits: bool) -> OpenJob:
         now = self.clock.seconds()
         exchange = Exchange(request, fields_of(request.headers), now)
-        exchange.numeric_errors = job.numeric_errors
+        exchange.numeric_errors, exchange.job_id = job.numeric_errors, job.id
         until = now + job.created + self.settings.wait_seconds - self.wall_clock()
         self.open[job.id] = opened = OpenJob(self, job, step, exchange, until if waits else None)
         return opened
@@ -185,7 +189,10 @@ class Runner:
     async def _load(self, job: OpenJob) -> GatewayError | None:
         """Get an adopted job ready to run, or return why it cannot."""
         record, exchange = job.lifecycle.record, job.exchange
-        if record.runs >= self.settings.max_runs:
+        if destination := self.forwarder.find(exchange.request):
+            if worker := await destination.driver.locate(exchange, destination.pool.workers):
+                job.running_at, job.interrupted = worker.url, True
+        if record.runs >= self.settings.max_runs and job.running_at is None:
             return GatewayError(Cause.RETRIES_SPENT, "the job was interrupted too often")
         try:
             exchange.cancellation.check()
@@ -271,11 +278,11 @@ class Runner:
         )
 
     async def cancel(self, job: Job) -> None:
-        """Cancel it if it has not started. The ledger then says so, now or soon."""
+        """Cancel it unless it has ended. The ledger then says so, now or soon."""
         cancelled = self._finished(job, "cancelled", None)
         if (opened := self.open.get(job.id)) is not None:
             opened.apply(Change.CANCEL, cancelled)
-        elif await self.ledger.replace(cancelled, only_if_queued=True):
+        elif await self.ledger.replace(cancelled, by_anyone=True):
             await self.files.remove_request(job)
 
     def closed(self, job: OpenJob, saved: bool) -> None:
@@ -301,8 +308,8 @@ class Runner:
 
     def _changed_elsewhere(self, job_id: str, status: str) -> None:
         job = self.open.get(job_id)
-        if job is not None and status == "cancelled" and job.lifecycle.step is not Step.ENDING:
-            job.apply(Change.LOSE)
+        if job is not None and status == "cancelled":
+            job.apply(Change.CANCELLED_ELSEWHERE)
 
     async def _store_again(self) -> None:
         """The ledger may have come back empty. A job that is ending is stored by its own write."""

@@ -114,11 +114,10 @@ class SqliteLedger:
     async def find(self, key: str) -> Job | None:
         return next(iter(await self._run(self._select, "key = ?", key)), None)
 
-    async def replace(self, job: Job, only_if_queued: bool = False) -> bool:
-        condition = "status = 'queued'" if only_if_queued else UNFINISHED
+    async def replace(self, job: Job, by_anyone: bool = False) -> bool:
         statement = (
             "UPDATE jobs SET key = ?, status = ?, expires = ?, record = ? "
-            f"WHERE id = ? AND {condition}"
+            f"WHERE id = ? AND {UNFINISHED}"
         )
         row = (job.key, job.status, job.expires, encode(job), job.id)
         changed = await self._run(lambda: self._db.execute(statement, row).rowcount == 1)

@@ -38,6 +38,8 @@ class Scheduler(WaitQueue):
 
     def estimate(self, route: str) -> Estimate:
         dispatch = self._roster.settings.dispatch
+        if self._roster.settings.kind == "comfyui":
+            return Estimate(0, 0)  # It says itself whether it is busy, so nothing is guessed.
         return self._times.estimate(route, dispatch.request_timeout_seconds, dispatch.stuck_seconds)
 
     def _choose(self, ticket: Ticket, workers: list[Worker]) -> Worker | None:

@@ -17,6 +17,8 @@ class Ticket:
     # Whether it has had its turn, and so goes ahead of the queue.
     ahead = False
     not_before = 0.0
+    # The URL of a worker that already has it. It goes to no other while that one may be alive.
+    running_at: str | None = None
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from twisted.internet.interfaces import IDelayedCall, IReactorTime
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.runtime import Deadline
 from hairproxy.scheduling.fairqueue import FairQueue
+from hairproxy.scheduling.health import State
 from hairproxy.scheduling.roster import Roster
 from hairproxy.scheduling.slots import Lease
 from hairproxy.scheduling.ticket import Ticket
@@ -190,6 +191,9 @@ class WaitQueue(ABC):
     def _eligible(self, ticket: Ticket) -> list[Worker]:
         """A request goes to a worker once. A job goes to those that have failed it least."""
         roster, failures = self._roster, ticket.failures
+        if ticket.running_at and any(one.url == ticket.running_at for one in roster.hopeful):
+            there = [one for one in roster.workers if one.url == ticket.running_at]
+            return [one for one in there if one.health.state is State.UP]
         if not failures:
             return roster.online
         if not ticket.is_job and roster.settings.capped:

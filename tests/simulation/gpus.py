@@ -63,6 +63,9 @@ class Driver:
     def __init__(self, world, clock):
         self._world, self._clock = world, clock
 
+    async def locate(self, exchange, workers):
+        return None
+
     async def run(self, exchange, worker, listener, stored):
         world, gpu = self._world, self._world.gpus[worker.url]
         work = world.works[exchange.request.id]

@@ -2,9 +2,11 @@
 
 from twisted.internet.defer import Deferred
 
+from hairproxy.feed import Feed
 from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.files import JobFiles
+from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.runner import Runner
 from hairproxy.scheduling.journal import LocalPermits
 from hairproxy.scheduling.registry import Registry
@@ -46,6 +48,7 @@ class Process:
             self.ledger,
             JobFiles(Files(clock, world.job_disk), self.uploads, NoThreads()),
             self.forwarder,
+            Progress(Feed()),
             Unobserved().job_ended,
             clock.seconds,
         )

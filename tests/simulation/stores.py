@@ -108,9 +108,9 @@ class Ledger:
     async def holds(self, job_id):
         return True
 
-    def write(self, job, only_if_queued):
+    def write(self, job):
         before = self._table.content.get(job.id)
-        if before is None or before.finished or (only_if_queued and before.status != "queued"):
+        if before is None or before.finished:
             return False
         self._table.content[job.id] = decode(encode(job))
         if job.finished:
@@ -118,8 +118,8 @@ class Ledger:
         self._clock.callLater(0, self.changed.fire, job.id, job.status)
         return True
 
-    async def replace(self, job, only_if_queued=False):
-        return await self._call(lambda: self.write(job, only_if_queued))
+    async def replace(self, job, by_anyone=False):
+        return await self._call(lambda: self.write(job))
 
     async def adopt(self):
         jobs, self._left_over = self._left_over, []

@@ -20,6 +20,7 @@ from tests.simulation.process import Process
 from tests.simulation.rules import Rules
 from tests.simulation.stores import Device
 from tests.simulation.timeline import Clock, Timeline
+from tests.support.exchanges import exchange_for
 
 URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
 PATHS = ("/a", "/b")
@@ -183,10 +184,10 @@ class World:
         job = self.random.choice(waiting[-10:])
         self.accepted[job.id].cancelled = True
         if self.random.random() < 0.7:
-            self._spawn(self.process.jobs.cancel(job))
+            self._spawn(self.process.jobs.cancel(exchange_for(), job))
         else:  # As another instance would.
             ended = replace(job, status="cancelled", key=None, expires=self.timeline.now + 9)
-            if self.process.ledger.write(ended, only_if_queued=True):
+            if self.process.ledger.write(ended):
                 for name in (job.upload_file, job.credentials_file):
                     self.job_disk.content.pop(name, None)
 

@@ -54,10 +54,10 @@ if action == 'add' then
   if not known then store(me) end
   return known or packed
 
-elseif action == 'replace' or action == 'replace-queued' then
+elseif action == 'replace' or action == 'replace-any' then
   local before, holder = unpack(redis.call('HMGET', job(id), 'status', 'holder'))
-  if action == 'replace-queued' then
-    if before ~= 'queued' then return 0 end
+  if action == 'replace-any' then
+    if before ~= 'queued' and before ~= 'running' then return 0 end
   elseif before then -- If Redis has lost the job, its holder stores it again.
     if holder ~= me then return 0 end
     -- The same change twice: its first answer was lost on the way.

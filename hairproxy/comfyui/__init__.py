@@ -1,0 +1,1 @@
+"""ComfyUI: its driver, saved workflows as endpoints, and the pool as one server."""

@@ -1,12 +1,23 @@
 """Faults that no single value shows: keys that contradict, repeat or need each other."""
 
+import binascii
 import re
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from hairproxy.config import rulepaths
-from hairproxy.config.schema import Breaker, Config, Jwt, Route, Rule, Tls, Upstream, as_list
+from hairproxy.config.schema import (
+    Breaker,
+    Config,
+    Jwt,
+    Route,
+    Rule,
+    Tls,
+    Upstream,
+    Webhooks,
+    as_list,
+)
 from hairproxy.config.values import BaseUrl
 
 PLACEHOLDER_PASSWORD = b"REPLACE_ME_ROTATE_PERIODICALLY"
@@ -35,6 +46,8 @@ def faults(config: Config, shorthand: bool) -> Iterator[str]:
         yield "rate_limit.by: counting by user needs `jwt`"
     if config.cors:
         yield from _cors_faults(config.cors.origins, config.cors.credentials)
+    if config.jobs and config.jobs.webhooks:
+        yield from (f"jobs.webhooks.{fault}" for fault in _webhook_faults(config.jobs.webhooks))
     yield from _fleet_faults(config)
 
 
@@ -57,6 +70,8 @@ def _upstream_faults(config: Config, shorthand: bool) -> Iterator[str]:
             seen.add(worker)
         yield from (f"{where}headers.{fault}" for fault in _header_faults(upstream))
         yield from _tls_faults(f"{where}tls", upstream.tls)
+        if upstream.kind == "comfyui" and upstream.dispatch.per_worker_concurrency != 1:
+            yield f"{where}dispatch.per_worker_concurrency: ComfyUI runs 1 prompt at a time"
         breaker = upstream.breaker_settings
         if breaker and breaker.group and groups.setdefault(breaker.group, breaker) != breaker:
             yield f"{where}breaker: differs from another breaker in group {breaker.group}"
@@ -95,6 +110,10 @@ def _route_faults(route: Route, config: Config) -> Iterator[str]:
     if route.upstream not in config.upstreams:
         known = ", ".join(config.upstreams) or "none"
         yield f"upstream: there is no upstream named {route.upstream} (there are: {known})"
+    elif config.upstreams[route.upstream].kind == "comfyui":
+        yield from _comfyui_route_faults(route)
+    elif route.workflow:
+        yield f'workflow: needs "kind": "comfyui" on the upstream {route.upstream}'
     if route.prefix is None and public:
         yield "public: a list of sub-paths needs `prefix`"
     if route.prefix is None and route.strip_prefix:
@@ -112,6 +131,30 @@ def _route_faults(route: Route, config: Config) -> Iterator[str]:
     if isinstance(route.offload, list):
         for index, rule in enumerate(route.offload):
             yield from (f"offload[{index}].{fault}" for fault in _rule_faults(rule))
+
+
+def _comfyui_route_faults(route: Route) -> Iterator[str]:
+    if route.workflow and route.prefix:
+        yield "prefix: a workflow is one endpoint, so it needs `path`"
+    if route.path and not route.workflow:
+        yield "path: needs `workflow`; to serve ComfyUI's own API, use `prefix`"
+    if route.offload:
+        yield "offload: ComfyUI's outputs are always stored; remove it"
+    if route.websocket not in (None, route.workflow is None):
+        yield "websocket: a workflow takes none, and ComfyUI's own API always does; remove it"
+
+
+def _webhook_faults(webhooks: Webhooks) -> Iterator[str]:
+    for index, origin in enumerate(webhooks.origins):
+        if origin.path:
+            yield f"origins[{index}]: expected an origin with no path, such as {origin.origin}"
+    try:
+        keys = webhooks.keys
+    except binascii.Error:
+        keys = []
+    if not keys or not all(keys):
+        yield "secret: expected whsec_ and base64, such as `openssl rand -base64 32` prints"
+    yield from _tls_faults("tls", webhooks.tls)
 
 
 def _rule_faults(rule: Rule) -> Iterator[str]:

@@ -14,6 +14,8 @@ def describe_upstreams(config: Config) -> Iterator[str]:
             shown = ["per_worker_concurrency", "queue_wait_seconds", "max_queue", *shown]
         settings = " ".join(f"{key}={json.dumps(getattr(dispatch, key))}" for key in shown)
         probing = f"{check.path} every {check.interval_seconds:g} s" if check else "none"
+        if upstream.kind != "http":
+            settings = f"kind={upstream.kind} {settings}"
         yield f"upstream {name}: {settings}; health check: {probing}"
         for number, worker in enumerate(upstream.workers, 1):
             yield f"  worker {number}: {worker}"
@@ -33,6 +35,10 @@ def _notes(route: Route, config: Config) -> Iterator[str]:
         yield f"role {' or '.join(route.roles)}" if route.roles else "token"
         if isinstance(route.public, list):
             yield f"public: {' '.join(route.public)}"
+    if route.workflow:
+        yield f"workflow {route.workflow.file.name}"
+    elif config.upstreams[route.upstream].kind == "comfyui":
+        yield "ComfyUI's own API"
     if route.offload:
         yield f"offload {route.offload if isinstance(route.offload, str) else 'by rules'}"
     yield f"{route.errors} errors"

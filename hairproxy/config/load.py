@@ -17,6 +17,8 @@ from hairproxy.config.schema import (
     Admin,
     Config,
     ConfigFile,
+    HealthCheck,
+    Jobs,
     Route,
     Section,
     Settings,
@@ -39,6 +41,11 @@ SHORTHAND_KEYS = ("shared_password", "headers", "health_check", "dispatch", "tls
 UNCAPPED_DEFAULTS = {
     "retry_on_failure": False,
     "request_timeout_seconds": 60,
+    "on_disconnect": "cancel",
+}
+COMFYUI_DEFAULTS = {
+    "per_worker_concurrency": 1,
+    "request_timeout_seconds": 1800,
     "on_disconnect": "cancel",
 }
 
@@ -108,6 +115,14 @@ def parse(written: dict[str, Any]) -> Config:
         settings["metrics"] = written.get("metrics", False)
     elif stray := [key for key in SHORTHAND_KEYS if key in written]:
         raise ConfigError(f"{stray[0]}: needs `workers`; for a named upstream, set it there")
+    comfyui = {name for name, upstream in upstreams.items() if upstream.kind == "comfyui"}
+    limit = written.get("max_body_bytes", min(WORKER_BODY_BYTES, file.limits.upload_total_bytes))
+    settings["routes"] = [
+        _comfyui_route(route, limit) if route.upstream in comfyui else route
+        for route in settings["routes"]
+    ]
+    if any(route.upstream in comfyui and route.workflow is None for route in settings["routes"]):
+        settings["jobs"] = file.jobs or Jobs()  # Its prompts are jobs.
     config = Config(**settings, upstreams=upstreams, unrouted_numeric=shorthand)
     if faults := list(checks.faults(config, shorthand)):
         raise ConfigError("\n".join(faults))
@@ -117,6 +132,13 @@ def parse(written: dict[str, Any]) -> Config:
 def json_schema() -> dict[str, Any]:
     schema = msgspec.json.schema(ConfigFile, schema_hook=value_schema)
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _comfyui_route(route: Route, limit: int) -> Route:
+    """A phone's photo may be over the usual limit, and ComfyUI's own paths have no prefix."""
+    if route.max_body_bytes is None:
+        route = replace(route, max_body_bytes=limit)
+    return replace(route, strip_prefix=True) if route.prefix and not route.workflow else route
 
 
 def _worker_routes(file: ConfigFile, written: dict[str, Any]) -> Iterator[Route]:
@@ -131,11 +153,27 @@ def _upstream(written: Any, where: str) -> Upstream:
     if isinstance(written, str):
         written = {"workers": [written]}
     upstream = _convert(written, Upstream, where)
+    given = written.get("dispatch", {})
+    if upstream.kind == "comfyui":
+        return _with_comfyui_defaults(upstream, given, written.get("health_check", {}))
     if upstream.capped:
         return upstream
-    given = written.get("dispatch", {})
     defaults = {key: value for key, value in UNCAPPED_DEFAULTS.items() if key not in given}
     return replace(upstream, dispatch=replace(upstream.dispatch, **defaults))
+
+
+def _with_comfyui_defaults(
+    upstream: Upstream, dispatch: dict[str, Any], check: dict[str, Any] | None
+) -> Upstream:
+    defaults = {key: value for key, value in COMFYUI_DEFAULTS.items() if key not in dispatch}
+    health_check = upstream.health_check or HealthCheck()
+    if check is not None and "path" not in check:
+        health_check = replace(health_check, path="/system_stats")
+    return replace(
+        upstream,
+        dispatch=replace(upstream.dispatch, **defaults),
+        health_check=None if check is None else health_check,
+    )
 
 
 def _convert(written: Any, kind: type[T], where: str) -> T:

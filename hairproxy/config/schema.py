@@ -1,5 +1,6 @@
 """The configuration's types. etc/config.schema.json is generated from them."""
 
+import base64
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -106,6 +107,11 @@ class Rule(Section, frozen=True):
     data_uri_only: bool = False
 
 
+class Workflow(Section, frozen=True):
+    file: Path
+    inputs: dict[str, Text | Texts] = field(default_factory=dict)
+
+
 class Route(Section, frozen=True):
     path: Text | Texts | None = None
     prefix: Text | Texts | None = None
@@ -117,6 +123,7 @@ class Route(Section, frozen=True):
     offload: Preset | Annotated[list[Rule], Meta(min_length=1)] | None = None
     errors: Literal["action_state", "numeric"] = "action_state"
     websocket: bool | None = None
+    workflow: Workflow | None = None
     priority: int = 0
     max_body_bytes: Amount | None = None
     rate_limit: RateLimit | bool = True
@@ -186,11 +193,24 @@ class Admin(Section, frozen=True):
     token: Secret
 
 
+class Webhooks(Section, frozen=True):
+    origins: Annotated[list[BaseUrl], Meta(min_length=1)]
+    secret: Secrets
+    tls: Tls = Tls()
+
+    @property
+    def keys(self) -> list[bytes]:
+        """The bytes that each secret stands for. Its padding may be left out."""
+        texts = [one.removeprefix(b"whsec_").rstrip(b"=") for one in self.secret.values]
+        return [base64.b64decode(one + b"=" * (-len(one) % 4), validate=True) for one in texts]
+
+
 class Jobs(Section, frozen=True):
     dir: Path = field(default_factory=lambda: Path("state").absolute())
     keep_seconds: Seconds = 86400
     wait_seconds: Seconds = 86400
     max_runs: Count = 3
+    webhooks: Webhooks | None = None
 
 
 class Tracing(Section, frozen=True):
@@ -243,3 +263,8 @@ class Config(Settings, frozen=True, kw_only=True):
 
     upstreams: dict[str, Upstream]
     unrouted_numeric: bool
+
+    @property
+    def stores_images(self) -> bool:
+        comfyui = any(upstream.kind == "comfyui" for upstream in self.upstreams.values())
+        return comfyui or any(route.offload for route in self.routes)

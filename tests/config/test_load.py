@@ -21,7 +21,29 @@ def route(**keys):
     return {**POOL, "routes": [{"path": "/a", **keys}]}
 
 
+def comfyui(upstream=(), **keys):
+    upstreams = {"comfy": {**POOL, "kind": "comfyui", **dict(upstream)}}
+    return {"upstreams": upstreams, "routes": [{"upstream": "comfy", **keys}]}
+
+
+def webhooks(**keys):
+    return {**POOL, "jobs": {"webhooks": {"origins": [W], "secret": "whsec_a2V5", **keys}}}
+
+
+FLOW = {"file": "flow.json"}
 FAULTS = [
+    (route(workflow=FLOW), 'routes[0].workflow: needs "kind": "comfyui" on the upstream default'),
+    (comfyui(path="/a"), "routes[0].path: needs `workflow`"),
+    (comfyui(prefix="/a", workflow=FLOW), "routes[0].prefix: a workflow is one endpoint"),
+    (comfyui(prefix="/a", offload="suffix"), "routes[0].offload: ComfyUI's outputs are always"),
+    (comfyui(path="/a", workflow=FLOW, websocket=True), "routes[0].websocket:"),
+    (comfyui(path="/a", workflow={**FLOW, "input": {}}), "did you mean inputs?"),
+    (comfyui({"dispatch": {"per_worker_concurrency": 2}}, prefix="/"), "1 prompt at a time"),
+    (comfyui({"dispatch": {"per_worker_concurrency": None}}, prefix="/"), "1 prompt at a time"),
+    (webhooks(origins=[f"{W}/hook"]), "jobs.webhooks.origins[0]: expected an origin with no path"),
+    (webhooks(secret=["whsec_a2V5", "whsec_s3cret!"]), "jobs.webhooks.secret: expected whsec_"),
+    (webhooks(secret="whsec_"), "jobs.webhooks.secret: expected whsec_"),
+    (webhooks(tls={"key_file": "k"}), "jobs.webhooks.tls.key_file: needs certificate_file"),
     ({}, "there is nothing to serve"),
     ({"workers": []}, "workers: expected a list that is not empty"),
     ({"workers": [W, " HTTP://127.0.0.1:1/"]}, f"workers[1]: {W} is listed twice"),
@@ -148,6 +170,27 @@ class Loading(FolderCase):
             )
             self.assertEqual((*seen, bool(upstream.breaker_settings)), wanted)
             self.assertEqual((upstream.shared_password, upstream.health_check), (None, None))
+
+    def test_a_comfyui_upstream_has_its_own_defaults(self):
+        upstream = parse(comfyui({"health_check": {"interval_seconds": 1}}, prefix="/")).upstreams
+        check, dispatch = upstream["comfy"].health_check, upstream["comfy"].dispatch
+        self.assertEqual((check.path, check.interval_seconds), ("/system_stats", 1))
+        self.assertEqual((dispatch.per_worker_concurrency, dispatch.on_disconnect), (1, "cancel"))
+
+    def test_comfyui_routes_have_room_for_a_photo_unless_a_limit_is_given(self):
+        for top, own, wanted in ((None, None, 64 << 20), (5, None, 5), (5, 0, 0)):
+            written = comfyui(path="/a", workflow=FLOW, max_body_bytes=own)
+            written |= {"max_body_bytes": top} if top else {}
+            self.assertEqual(parse(written).routes[0].max_body_bytes, wanted)
+
+    def test_comfyuis_own_api_strips_its_prefix_and_turns_jobs_on(self):
+        config = parse(comfyui(prefix="/comfy"))
+        self.assertTrue(config.routes[0].strip_prefix and config.jobs)
+        self.assertIsNone(parse(comfyui(path="/a", workflow=FLOW)).jobs)
+
+    def test_a_webhook_secret_needs_neither_its_prefix_nor_padding(self):
+        config = parse(webhooks(secret=["whsec_a2V5cw==", "a2V5cw"]))
+        self.assertEqual(config.jobs.webhooks.keys, [b"keys", b"keys"])
 
     def test_secrets_from_files_and_the_environment(self):
         (self.folder / "pw").write_bytes(b"\xef\xbb\xbffrom-file\r\n")

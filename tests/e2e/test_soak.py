@@ -4,7 +4,7 @@ from tests.support.case import FolderCase
 
 class ShortSoak(FolderCase):
     def test_one_instance(self):
-        self.assertEqual(Soak(self.folder, 20, seed=1, instances=1).run().problems, [])
+        self.assertEqual(Soak(self.folder, 1, seed=1, instances=1).run().problems, [])
 
     def test_three_instances(self):
-        self.assertEqual(Soak(self.folder, 20, seed=1, instances=3).run().problems, [])
+        self.assertEqual(Soak(self.folder, 1, seed=1, instances=3).run().problems, [])

@@ -53,7 +53,8 @@ class Client:
         return self.judge(gateway, self.http.post(gateway.url + GROW, content=photo), photo)
 
     def job(self, gateway, photo):
-        headers = {"Prefer": "respond-async"}
+        headers = {"Prefer": "respond-async", "Authorization": "a client's own"}
+        headers["X-Request-Id"] = f"job-{uuid.uuid4()}"
         reply = self.http.post(gateway.url + GROW, content=photo, headers=headers)
         if reply.status_code != 202:
             return self.judge(gateway, reply, photo)

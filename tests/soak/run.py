@@ -1,6 +1,7 @@
 """Starts everything, injects the faults, and checks what is left afterwards."""
 
 import contextlib
+import math
 import random
 import re
 import signal
@@ -13,12 +14,16 @@ import httpx
 
 from tests.soak.clients import Client
 from tests.soak.worker import OVER_CAP
+from tests.support.case import GROW
 from tests.support.processes import ROOT, Gateway, Process, free_port, until
 from tests.support.servers import Redis
 
 CLIENTS, WORKERS = 12, 3
 # Write buffers and threads are made on first use, and stay.
 MEMORY_SLACK_MB = 30
+IMAGES = {"retention_days": 120 / 86400, "cleanup_interval_seconds": 30}
+# A job may fail only because workers failed it, or because instances were killed under it.
+JOB_OUTCOMES = ("ok", "retries_spent", "upstream_timeout")
 
 
 class Soak:
@@ -41,12 +46,13 @@ class Soak:
             self._start(stack)
             self._await_rest()
             before = [self._resources(one) for one in self.gateways]
-            self.load_ends = time.monotonic() + self.seconds
+            self.load_ends = math.inf
             clients = [Client(self, f"{self.seed}-{number}") for number in range(CLIENTS)]
             threads = [threading.Thread(target=one.run, daemon=True) for one in clients]
             for thread in threads:
                 thread.start()
-            self._inject_faults()
+            self._inject_faults(until=time.monotonic() + self.seconds)
+            self.load_ends = time.monotonic() + 2
             for thread, client in zip(threads, clients, strict=True):
                 thread.join()
                 client.http.close()
@@ -65,16 +71,10 @@ class Soak:
             ]
             worker = Process(command, self.folder, port, {"PYTHONPATH": str(ROOT)})
             self.workers.append(stack.enter_context(worker))
-        urls = [worker.url for worker in self.workers]
-        timeout = {"request_timeout_seconds": 2}
         config = {
-            "workers": urls,
-            "health_check": {"interval_seconds": 0.5, "timeout_seconds": 1},
-            "dispatch": {"queue_wait_seconds": 10, **timeout},
-            "upstreams": {"plain": {"workers": urls, "dispatch": timeout, "breaker": False}},
-            "routes": [{"path": "/stream", "upstream": "plain"}],
+            **self._upstreams("gpu-0"),
             "limits": {"upload_memory_bytes": 8_000_000},
-            "images": {"retention_days": 120 / 86400, "cleanup_interval_seconds": 30},
+            "images": IMAGES,
             "jobs": {"keep_seconds": 120},
             "metrics": True,
         }
@@ -86,13 +86,26 @@ class Soak:
             stack.enter_context(Gateway(config, self.folder)) for _ in range(self.instances)
         ]
 
-    def _inject_faults(self):
-        faults = [self._kill_worker, self._freeze_worker, self._reload]
+    def _upstreams(self, name):
+        urls, timeout = [worker.url for worker in self.workers], {"request_timeout_seconds": 2}
+        gpus = {
+            "workers": urls,
+            "health_check": {"interval_seconds": 0.5, "timeout_seconds": 1},
+            "dispatch": {"per_worker_concurrency": 1, "queue_wait_seconds": 10, **timeout},
+        }
+        plain = {"workers": urls, "dispatch": timeout, "breaker": False}
+        routes = [{"path": GROW, "upstream": name, "offload": "suffix", "errors": "numeric"}]
+        routes.append({"path": "/stream", "upstream": "plain"})
+        return {"upstreams": {name: gpus, "plain": plain}, "routes": routes}
+
+    def _inject_faults(self, until):
+        """Whole rounds, so that even the shortest soak has each fault."""
+        faults = [self._kill_worker, self._freeze_worker, self._rename_upstream, self._fill_disk]
         if self.instances > 1:
-            faults += [self._kill_instance, self._restart_redis]
-        while time.monotonic() < self.load_ends - 4:
+            faults += [self._kill_instance, self._restart_redis, self._pause_redis]
+        while time.monotonic() < until:
             for fault in self._random.sample(faults, len(faults)):
-                time.sleep(self._random.uniform(0.5, 2.5))
+                time.sleep(self._random.uniform(0.5, 1.5))
                 fault()
                 self.count(f"fault: {fault.__name__.replace('_', ' ').strip()}")
 
@@ -104,14 +117,29 @@ class Soak:
     def _kill_worker(self):
         self._restart(self._random.choice(self.workers))
 
-    def _freeze_worker(self):
-        worker = self._random.choice(self.workers)
-        worker.signal(signal.SIGSTOP)
-        time.sleep(self._random.uniform(0.5, 5))
-        worker.signal(signal.SIGCONT)
+    def _freeze(self, process, seconds):
+        process.signal(signal.SIGSTOP)
+        time.sleep(seconds)
+        process.signal(signal.SIGCONT)
 
-    def _reload(self):
-        self._random.choice(self.gateways).signal(signal.SIGHUP)
+    def _freeze_worker(self):
+        self._freeze(self._random.choice(self.workers), self._random.uniform(0.5, 5))
+
+    def _pause_redis(self):
+        self._freeze(self.redis, 6)
+
+    def _reload(self, **changes):
+        for gateway in self.gateways:
+            gateway.save(**changes)
+            gateway.signal(signal.SIGHUP)
+
+    def _rename_upstream(self):
+        self._reload(**self._upstreams(f"gpu-{self._random.randrange(1000)}"))
+
+    def _fill_disk(self):
+        self._reload(images={**IMAGES, "min_free_bytes": 1 << 60})
+        time.sleep(2.5)
+        self._reload(images=IMAGES)
 
     def _kill_instance(self):
         gateway = self._random.choice(self.gateways[1:])  # The first shows any slow leak.
@@ -152,12 +180,18 @@ class Soak:
                     f"instance {number} leaks: {self.figures[f'instance {number}']}"
                 )
             self.problems += re.findall(r"Traceback.*(?:\n\t.*)*", gateway.log)[:3]
+            self.problems += [
+                f"a job failed without cause: {line}"
+                for line in gateway.lines()
+                if "job" in line and line["outcome"] not in JOB_OUTCOMES
+                if line["request_id"].startswith("job-")
+            ]
         self.problems += [
             f"{one.url} was over its cap" for one in self.workers if OVER_CAP in one.log
         ]
         # A killed instance cannot tidy up, and may have been writing; the periodic clean-up does.
         litter = [
-            path.name for path in self.folder.rglob("*") if path.suffix in (".part", ".upload")
+            path.name for path in self.folder.rglob("*") if path.suffix in (".part", ".upload", ".credentials")
         ]
         self.figures["temporary files left"] = len(litter)
         if len(litter) > CLIENTS * (self.counts["fault: kill instance"]):

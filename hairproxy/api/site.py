@@ -34,7 +34,7 @@ def require_method(request: Responder, *allowed: bytes) -> None:
 
 
 class Router(KleinResource):
-    """Matches the path as it was sent, and takes an Handled from each handler.
+    """Matches the path as it was sent, and takes a Handled from each handler.
 
     Klein's own resource matches the decoded path, cancels a handler when its client hangs up
     even though a GPU is still busy, and ends a failed reply with HTML.

@@ -69,6 +69,19 @@ groups:
         annotations:
           summary: "The key set cannot be fetched; tokens will soon be refused"
 
+      - alert: HairproxyWebhooksPilingUp
+        expr: hairproxy_webhooks_pending > 100
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} webhooks are owed; the log names the receiver that fails"
+
+      - alert: HairproxyWebhookGivenUp
+        expr: increase(hairproxy_webhook_attempts_total{result="given_up"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A webhook was never delivered; the log names its request"
+
       - alert: HairproxyRedisDown
         expr: hairproxy_redis_up == 0
         for: 30s

@@ -1,7 +1,7 @@
 """The public listener's Klein tree: the gateway's own paths, and under them the routes."""
 
 import hmac
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -22,12 +22,16 @@ from hairproxy.images import names
 from hairproxy.jobs import prefer, record
 from hairproxy.jobs.api import JobApi, no_such_job
 from hairproxy.jobs.events import events_reply
+from hairproxy.jobs.webhooks import address
 from hairproxy.routing import readings
 from hairproxy.trace import begin_trace
 
 READ = (b"GET", b"HEAD")
 # Proxies and CDNs that set none of the usual forwarding headers set one of these.
 _RELAYED = (*FORWARDING_PREFIXES, b"via", b"cf-connecting-ip", b"true-client-ip", b"x-client-ip")
+
+# Which of a job's keys opens a path in place of its owner's token.
+KeyOf = Callable[[record.Job], str | None]
 
 
 class _Rest(BaseConverter):
@@ -92,25 +96,23 @@ class PublicSite(GatewaySite):
 
     async def job_result(self, request: Responder, job_id: str) -> Reply:
         _own_path(request, f"{record.URL_PREFIX}<id>/result", *READ)
-        jobs, job = await self._visible_job(request.exchange, job_id)
+        jobs, job = await self._visible_job(request.exchange, job_id, lambda job: job.result_key)
         return await jobs.result(request.exchange, job)
 
     async def job_events(self, request: Responder, job_id: str) -> Reply:
         _own_path(request, f"{record.URL_PREFIX}<id>/events", b"GET")
-        key = dict(parse_qsl(request.exchange.request.query.decode("latin-1"))).get("key", "")
-        jobs, job = await self._visible_job(request.exchange, job_id, key)
+        jobs, job = await self._visible_job(request.exchange, job_id, lambda job: job.events_key)
         return events_reply(jobs, self.gateway.feed, request.exchange, job)
 
     async def _visible_job(
-        self, exchange: Exchange, job_id: str, events_key: str = ""
+        self, exchange: Exchange, job_id: str, key_of: KeyOf = lambda _: None
     ) -> tuple[JobApi, record.Job]:
         """The job, if this client may see it, after any wait that it asked for."""
         jobs, verifier = self.gateway.jobs, self.gateway.verifier
         assert jobs is not None
         job = await jobs.get(job_id)
         exchange.numeric_errors = job.numeric_errors
-        keyed = job.events_key and hmac.compare_digest(events_key.encode(), job.events_key.encode())
-        if job.user is not None and not keyed:
+        if job.user is not None and not _has_key(exchange, key_of(job)):
             authorization = exchange.fields.get(b"authorization")
             if verifier is None:
                 raise no_such_job()
@@ -128,6 +130,11 @@ class PublicSite(GatewaySite):
         exchange.numeric_errors = match.route.errors == "numeric"
         exchange.public = not match.guard.token
         exchange.websocket = request.head.wants_websocket and match.handler.tunnels
+        if address.HEADER in exchange.fields:
+            jobs, pool = self.gateway.config.jobs, match.handler.destination.pool
+            own_protocol = pool.settings.kind == "comfyui" and match.route.workflow is None
+            makes_jobs = pool.capped and not (own_protocol or exchange.websocket)
+            address.check_use(exchange, jobs.webhooks if jobs else None, makes_jobs)
         return match.handler.handle(exchange)
 
     def dispatch(self, request: Responder) -> None:
@@ -162,6 +169,11 @@ class PublicSite(GatewaySite):
 
     def ended(self, exchange: Exchange, status: int) -> None:
         self.gateway.recorder.request_ended(exchange, status)
+
+
+def _has_key(exchange: Exchange, key: str | None) -> bool:
+    given = dict(parse_qsl(exchange.request.query.decode("latin-1"))).get("key", "")
+    return key is not None and hmac.compare_digest(given.encode(), key.encode())
 
 
 def _own_path(request: Responder, pattern: str, *methods: bytes) -> None:

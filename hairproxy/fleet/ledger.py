@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from hairproxy.errors import GatewayError
 from hairproxy.fleet.link import RedisLink, unreachable
-from hairproxy.jobs.record import Job, decode, encode
+from hairproxy.jobs.record import Claimed, Duty, Job, Outcome, Room, decode, encode
+from hairproxy.jobs.webhooks.address import duty_of
 from hairproxy.runtime import Event
 
 
@@ -39,7 +42,8 @@ class RedisLedger:
 
     async def _with_job(self, action: str, job: Job) -> Any:
         fields = (job.key or "", job.upstream, job.status, job.created, job.expires or "")
-        return await self._link.run("jobs", action, job.id, *fields, encode(job))
+        owed = (duty.origin, duty.lane) if (duty := duty_of(job)) else ()
+        return await self._link.run("jobs", action, job.id, *fields, encode(job), *owed)
 
     async def add(self, job: Job) -> Job:
         return decode(await self._with_job("add", job))
@@ -71,3 +75,19 @@ class RedisLedger:
 
     async def position(self, job: Job) -> int:
         return int(await self._with_job("position", job))
+
+    async def claim_webhooks(self, sending: list[Duty], room: Room) -> Claimed:
+        asked = msgspec.json.encode({"sending": sending, **room._asdict()})
+        rows, pending = await self._link.run("jobs", "claim", asked)
+        due = [
+            (Duty(*(name.decode() for name in names)), decode(record) if record else None)
+            for *names, record in rows
+        ]
+        return Claimed(due, pending)
+
+    async def record_webhooks(self, outcomes: list[Outcome]) -> None:
+        fields: list[object] = []
+        for duty, retry_in, job in outcomes:
+            fields += (*duty, "" if retry_in is None else retry_in)
+            fields += (job.expires, encode(job)) if job else ("", "")
+        await self._link.run("jobs", "record", *fields)

@@ -102,6 +102,9 @@ class JobApi:
     def url(self, job: Job, origin: bytes) -> str:
         return f"{self._config().public_base_url or origin.decode()}{URL_PREFIX}{job.id}"
 
+    def keyed_url(self, job: Job, origin: bytes, part: str, key: str | None) -> str:
+        return f"{self.url(job, origin)}/{part}" + (f"?key={key}" if key else "")
+
     async def describe(self, job: Job, origin: bytes) -> JobStatus:
         position = eta = None
         opened = None if job.finished else self.runner.open.get(job.id)
@@ -116,7 +119,7 @@ class JobApi:
                 eta = max(eta - (self._clock.seconds() - opened.started_at), 0)
             eta = round(eta, 1)
         progress = self.runner.progress.of(job.id) if status == "running" else None
-        events = f"{self.url(job, origin)}/events" + f"?key={job.events_key}" * bool(job.events_key)
+        events = self.keyed_url(job, origin, "events", job.events_key)
         return JobStatus(job.id, status, position, eta, progress, events)
 
     async def status(self, exchange: Exchange, job: Job, http_status: int = 200) -> Reply:

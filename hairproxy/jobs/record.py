@@ -6,9 +6,10 @@ a new FORMAT and a migration.
 
 import re
 import secrets
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from hairproxy.errors import GatewayError
 from hairproxy.exchange import Link, Request
@@ -19,6 +20,8 @@ FORMAT = 1
 URL_PREFIX = "/jobs/"
 ID_PATTERN = "[0-9a-f]{32}"
 FILE_NAMES = re.compile(rf"{ID_PATTERN}\.(?:upload|credentials|result)")
+# For how long after its job's end a webhook is tried.
+WEBHOOK_SECONDS = 86400
 
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -56,6 +59,12 @@ class Job(msgspec.Struct, frozen=True):
     upload_bytes: int | None = None
     # It opens the job's events to a browser, which cannot send a token there.
     events_key: str | None = None
+    ended: float = 0
+    # The URL goes once its webhook is no longer owed. The digest stays, to know a retry by.
+    webhook_url: str | None = None
+    webhook_digest: str | None = None
+    # It opens the result to the webhook's receiver, which has no token either.
+    result_key: str | None = None
 
     @property
     def finished(self) -> bool:
@@ -69,9 +78,51 @@ class Job(msgspec.Struct, frozen=True):
     def credentials_file(self) -> str:
         return f"{self.id}.credentials"
 
+    def ending(self, status: Status, result: Result | None, now: float, keep: float) -> "Job":
+        """The request's private parts go, and the key is free again. A webhook needs the rest."""
+        return replace(
+            self,
+            status=status,
+            result=result,
+            key=None,
+            ended=now,
+            expires=now + keep + (WEBHOOK_SECONDS if self.webhook_url else 0),
+            request=replace(self.request, target=self.request.path, headers=[], identity=[]),
+        )
+
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Job).decode
+
+
+class Duty(NamedTuple):
+    """A webhook that is owed. The ledger keeps these in its outbox."""
+
+    job_id: str
+    origin: str
+    lane: str
+
+
+class Room(NamedTuple):
+    """How many more deliveries may start. `left` names the origins and lanes that have less."""
+
+    per_origin: int
+    per_lane: int
+    left: dict[str, int]
+
+
+class Outcome(NamedTuple):
+    duty: Duty
+    # None if the duty is over.
+    retry_in: float | None
+    # What the job's record is to be from now on, if the duty is over and there is one.
+    job: Job | None = None
+
+
+class Claimed(NamedTuple):
+    # A job is None if it has expired.
+    due: list[tuple[Duty, Job | None]]
+    pending: int
 
 
 class Ledger(Protocol):
@@ -108,7 +159,8 @@ class Ledger(Protocol):
     async def replace(self, job: Job, by_anyone: bool = False) -> bool:
         """Store a change to an unfinished job, and free its key if it has none now.
 
-        Unless it is `by_anyone`, only the instance that holds the job can.
+        Unless it is `by_anyone`, only the instance that holds the job can. An end that owes a
+        webhook puts it in the outbox, in the same write.
         """
 
     async def adopt(self) -> list[Job]:
@@ -119,3 +171,11 @@ class Ledger(Protocol):
 
     async def position(self, job: Job) -> int:
         """The place of a queued job among those of its upstream, by age."""
+
+    async def claim_webhooks(self, sending: list[Duty], room: Room) -> Claimed:
+        """Take duties that are due, the latest first, so that news does not wait for a backlog.
+
+        They are this instance's for as long as it goes on calling with them in `sending`.
+        """
+
+    async def record_webhooks(self, outcomes: list[Outcome]) -> None: ...

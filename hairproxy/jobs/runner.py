@@ -14,19 +14,19 @@ from hairproxy.errors import Cause, GatewayError, internal_error
 from hairproxy.exchange import Exchange, Reply, Request
 from hairproxy.forwarding.forwarder import Delivery, Forwarder
 from hairproxy.headers import fields_of, is_credential
-from hairproxy.jobs import prefer
+from hairproxy.jobs import prefer, upkeep
 from hairproxy.jobs.files import JobFiles, Missing
 from hairproxy.jobs.idempotency import is_final
 from hairproxy.jobs.lifecycle import Change, Step
 from hairproxy.jobs.openjob import RETRY_SECONDS, OpenJob
 from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.record import Job, Ledger, Result, Status, new_id
+from hairproxy.jobs.webhooks import address
 from hairproxy.runtime import Timer, log, spawn, warn_once
 
 T = TypeVar("T")
 
 TEND_SECONDS = 1
-SWEEP_SECONDS = 3600
 
 
 class Runner:
@@ -54,8 +54,8 @@ class Runner:
         self._waiting_for_store = 0
         self._timers = (
             (Timer(clock, self._adopt), TEND_SECONDS),
-            (Timer(clock, self._expire), TEND_SECONDS),
-            (Timer(clock, self._sweep), SWEEP_SECONDS),
+            (Timer(clock, lambda: upkeep.expire(ledger, files, wall_clock())), TEND_SECONDS),
+            (Timer(clock, self._sweep), upkeep.SWEEP_SECONDS),
         )
         ledger.changed.listen(self._changed_elsewhere)
         ledger.reconnected.listen(lambda: spawn(self._store_again()))
@@ -96,7 +96,12 @@ class Runner:
     # Taking a job in.
 
     async def accept(
-        self, exchange: Exchange, key: str | None, fingerprint: str | None, waits: bool
+        self,
+        exchange: Exchange,
+        key: str | None,
+        fingerprint: str | None,
+        waits: bool,
+        webhook_url: str | None = None,
     ) -> tuple[Job, bool]:
         """Return the job once it is durable, and whether another request made it first.
 
@@ -107,7 +112,8 @@ class Runner:
             raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
         if error := destination.job_obstacle() or self.obstacle():
             raise error
-        request = replace(exchange.request, headers=prefer.without_ours(exchange.request.headers))
+        headers = [one for one in exchange.request.headers if one[0].lower() != address.HEADER]
+        request = replace(exchange.request, headers=prefer.without_ours(headers))
         credentials = [one for one in request.headers if is_credential(one[0])]
         job = Job(
             new_id(),
@@ -119,6 +125,9 @@ class Runner:
             fingerprint,
             self.wall_clock(),
             events_key=new_id() if request.user is not None else None,
+            result_key=new_id() if request.user is not None and webhook_url else None,
+            webhook_url=webhook_url,
+            webhook_digest=webhook_url and address.digest(webhook_url),
             has_credentials=bool(credentials),
             upload_bytes=exchange.upload.length if exchange.upload else None,
         )
@@ -164,7 +173,8 @@ class Runner:
             return job.exchange.release()
         if stored is not None and stored.key is None:
             # The client will send it again. With a key, that would have joined this job.
-            job.apply(Change.CANCEL, self._finished(stored, "cancelled", None))
+            untold = replace(stored, webhook_url=None)
+            job.apply(Change.CANCEL, self._finished(untold, "cancelled", None))
         job.wait_until = self.clock.seconds() + self.settings.wait_seconds
         return self._admit(job, stored is not None)
 
@@ -267,15 +277,7 @@ class Runner:
     # Its end.
 
     def _finished(self, job: Job, status: Status, result: Result | None) -> Job:
-        """Nothing private is kept, and the key is free again."""
-        return replace(
-            job,
-            status=status,
-            result=result,
-            key=None,
-            expires=self.wall_clock() + self.settings.keep_seconds,
-            request=replace(job.request, target=job.request.path, headers=[], identity=[]),
-        )
+        return job.ending(status, result, self.wall_clock(), self.settings.keep_seconds)
 
     async def cancel(self, job: Job) -> None:
         """Cancel it unless it has ended. The ledger then says so, now or soon."""
@@ -289,22 +291,11 @@ class Runner:
         del self.open[job.id]
         record = job.lifecycle.record
         if not saved:
-            spawn(self._tidy(record))
+            spawn(upkeep.tidy(self.ledger, self.files, record))
         elif record.finished:
             spawn(self.files.remove_request(record))
             if record.result is not None:
                 self._ended(job.exchange, record.result.status, record.status)
-
-    async def _tidy(self, ours: Job) -> None:
-        """A job that we lost may be another instance's now, which then needs its files."""
-        try:
-            stored = await self.ledger.get(ours.id)
-        except GatewayError:
-            return
-        if stored is not None and stored.finished:
-            await self.files.remove_request(ours)
-        if stored is None or stored.result != ours.result:
-            await self.files.remove_result(ours.result)
 
     def _changed_elsewhere(self, job_id: str, status: str) -> None:
         job = self.open.get(job_id)
@@ -320,14 +311,5 @@ class Runner:
         except GatewayError:
             pass  # It is called again when the ledger is back.
 
-    async def _expire(self) -> None:
-        try:
-            while jobs := await self.ledger.expire(self.wall_clock()):
-                for job in jobs:
-                    await self.files.remove_result(job.result)
-        except GatewayError:
-            pass
-
     async def _sweep(self) -> None:
-        age = self.settings.wait_seconds + self.settings.keep_seconds + SWEEP_SECONDS
-        await self.files.sweep(age, lambda: self.stopping)
+        await self.files.sweep(upkeep.orphan_age(self.settings), lambda: self.stopping)

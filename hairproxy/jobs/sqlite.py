@@ -1,6 +1,7 @@
-"""The ledger of a single instance. One thread owns the database."""
+"""The ledger and the outbox of a single instance. One thread owns the database."""
 
 import sqlite3
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 
 from hairproxy.config.values import ConfigError
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.jobs.record import FORMAT, Job, decode, encode
+from hairproxy.jobs.record import FORMAT, Claimed, Duty, Job, Outcome, Room, decode, encode
+from hairproxy.jobs.webhooks import sqlite as outbox
 from hairproxy.runtime import Event, Reactor, Threads, warn_once, within
 
 T = TypeVar("T")
@@ -65,6 +67,7 @@ class SqliteLedger:
                 raise ConfigError(f"jobs.dir: {self._path} is from a newer hairproxy")
             if version == 0:
                 db.executescript(SCHEMA)
+            db.executescript(outbox.SCHEMA)
             self._left_over = self._select("expires IS NULL ORDER BY created")
         except sqlite3.Error as error:
             hint = "; is another hairproxy using it?" if "locked" in str(error) else ""
@@ -90,6 +93,14 @@ class SqliteLedger:
             self._failing = True
             warn_once("ledger", f"cannot use {self._path}: {error}")
             raise _unavailable() from None
+
+    async def _run_as_one(self, work: Callable[[], T]) -> T:
+        def transaction() -> T:
+            with self._db:
+                self._db.execute("BEGIN")
+                return work()
+
+        return await self._run(transaction)
 
     def _select(self, condition: str, *values: Any) -> list[Job]:
         rows = self._db.execute(f"SELECT record FROM jobs WHERE {condition}", values)
@@ -120,7 +131,13 @@ class SqliteLedger:
             f"WHERE id = ? AND {UNFINISHED}"
         )
         row = (job.key, job.status, job.expires, encode(job), job.id)
-        changed = await self._run(lambda: self._db.execute(statement, row).rowcount == 1)
+
+        def write() -> bool:
+            if changed := self._db.execute(statement, row).rowcount == 1:
+                outbox.add(self._db, job)
+            return changed
+
+        changed = await self._run_as_one(write)
         if changed:
             self.changed.fire(job.id, job.status)
         return changed
@@ -151,6 +168,12 @@ class SqliteLedger:
         values = (job.upstream, job.created)
         ahead: int = await self._run(lambda: self._db.execute(statement, values).fetchone()[0])
         return ahead + 1
+
+    async def claim_webhooks(self, sending: list[Duty], room: Room) -> Claimed:
+        return await self._run(lambda: outbox.claim(self._db, sending, room, time.time()))
+
+    async def record_webhooks(self, outcomes: list[Outcome]) -> None:
+        await self._run_as_one(lambda: outbox.record(self._db, outcomes, time.time()))
 
 
 def _unavailable() -> GatewayError:

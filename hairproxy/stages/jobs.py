@@ -7,18 +7,26 @@ from hairproxy.exchange import Exchange, Handler, Reply
 from hairproxy.jobs import prefer
 from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.idempotency import fingerprint, scoped_key
+from hairproxy.jobs.webhooks import address
 from hairproxy.runtime import Threads
 
 
 def take_jobs(jobs: JobApi, threads: Threads, following: Handler) -> Handler:
     async def take(exchange: Exchange, preference: prefer.Preference, key: str | None) -> Reply:
+        webhook = address.asked_for(exchange, jobs.runner.settings.webhooks)
         content = await fingerprint(exchange, threads) if key else None
         job = await jobs.runner.ledger.find(key) if key else None
         known = job is not None
         if job is None:
-            job, known = await jobs.runner.accept(exchange, key, content, preference.respond_async)
+            waits = preference.respond_async
+            job, known = await jobs.runner.accept(exchange, key, content, waits, webhook)
         if job.fingerprint != content:
             raise GatewayError(Cause.KEY_REUSED, "the Idempotency-Key was used for another request")
+        if webhook is not None and job.webhook_digest != address.digest(webhook):
+            # To join the job would be to wait for a webhook that never comes.
+            raise GatewayError(
+                Cause.KEY_REUSED, "the Idempotency-Key was first used without this Webhook-Url"
+            )
         if preference.respond_async:
             reply = await jobs.accepted(exchange, job, preference.wait_seconds, first=not known)
         else:

@@ -18,6 +18,62 @@ local function hold(id, created)
   redis.call('SADD', holders, me)
 end
 
+local function keep(id, key, expires)
+  redis.call('ZADD', expiring, expires, id)
+  -- 'expire' normally comes first, and has the job's files removed too.
+  local last = string.format('%d', expires + 60)
+  redis.call('EXPIREAT', job(id), last)
+  if key ~= '' then redis.call('EXPIREAT', named(key), last) end
+end
+
+-- The outbox. An origin has lanes and a lane has jobs, both sorted by when they are next due. A
+-- claim puts a job off for a lease, so one whose sender has died comes due by itself.
+local LEASE_MS = 6000
+local owed, origins = prefix .. 'webhooks', prefix .. 'webhook-origins'
+local function lanes_of(origin) return prefix .. 'webhook-lanes:' .. origin end
+local function jobs_of(lane) return prefix .. 'webhook-lane:' .. lane end
+
+-- Without `due`, the duty is over.
+local function schedule(id, origin, lane, due)
+  if redis.call('SISMEMBER', owed, id) == 0 then return end
+  if due then
+    redis.call('ZADD', jobs_of(lane), due, id)
+  else
+    redis.call('ZREM', jobs_of(lane), id)
+    redis.call('SREM', owed, id)
+  end
+  local next_due = redis.call('ZRANGE', jobs_of(lane), 0, 0, 'WITHSCORES')[2]
+  if next_due then
+    redis.call('ZADD', lanes_of(origin), next_due, lane)
+    redis.call('SADD', origins, origin)
+  else
+    redis.call('ZREM', lanes_of(origin), lane)
+    if redis.call('EXISTS', lanes_of(origin)) == 0 then redis.call('SREM', origins, origin) end
+  end
+end
+
+local function latest_due(set, count)
+  return redis.call('ZREVRANGEBYSCORE', set, now, '-inf', 'LIMIT', 0, count)
+end
+
+local function claim(asked)
+  local claimed, limited = {}, 0
+  for _ in pairs(asked.left) do limited = limited + 1 end
+  for _, duty in ipairs(asked.sending) do schedule(duty[1], duty[2], duty[3], now + LEASE_MS) end
+  for _, origin in ipairs(redis.call('SMEMBERS', origins)) do
+    local left = asked.left[origin] or asked.per_origin
+    for _, lane in ipairs(latest_due(lanes_of(origin), left + limited)) do
+      local places = math.min(left, asked.left[lane] or asked.per_lane)
+      for _, one in ipairs(places > 0 and latest_due(jobs_of(lane), places) or {}) do
+        schedule(one, origin, lane, now + LEASE_MS)
+        table.insert(claimed, {one, origin, lane, record(one) or ''})
+        left = left - 1
+      end
+    end
+  end
+  return {claimed, redis.call('SCARD', owed)}
+end
+
 local full = action == 'add' and is_full()
 write_even_if_full()
 
@@ -28,7 +84,7 @@ local newest = tonumber(redis.call('GET', fence) or 0)
 if tonumber(connection) < newest then return redis.error_reply('overtaken') end
 if tonumber(connection) > newest then redis.call('SET', fence, connection, 'EX', 86400) end
 
-local id, key, upstream, status, created, expires, packed = unpack(ARGV, 4, 10)
+local id, key, upstream, status, created, expires, packed, origin, lane = unpack(ARGV, 4, 12)
 
 local function store(holder)
   free_key(id)
@@ -41,11 +97,11 @@ local function store(holder)
   end
   if expires == '' then return hold(id, created) end
   redis.call('ZREM', held_by(holder), id)
-  redis.call('ZADD', expiring, expires, id)
-  -- 'expire' normally comes first, and has the job's files removed too.
-  local last = string.format('%d', expires + 60)
-  redis.call('EXPIREAT', job(id), last)
-  if key ~= '' then redis.call('EXPIREAT', named(key), last) end
+  keep(id, key, expires)
+  if origin then
+    redis.call('SADD', owed, id)
+    schedule(id, origin, lane, now - 1)
+  end
 end
 
 if action == 'add' then
@@ -112,4 +168,18 @@ elseif action == 'expire' then
     redis.call('ZREM', expiring, one)
   end
   return removed
+
+elseif action == 'claim' then
+  return claim(cjson.decode(ARGV[4]))
+
+elseif action == 'record' then
+  for index = 4, #ARGV, 6 do
+    local one, its_origin, its_lane, retry_in, kept_until, settled = unpack(ARGV, index, index + 5)
+    schedule(one, its_origin, its_lane, retry_in ~= '' and now + retry_in * 1000)
+    if settled ~= '' and record(one) then
+      redis.call('HSET', job(one), 'record', settled)
+      keep(one, redis.call('HGET', job(one), 'key'), kept_until)
+    end
+  end
+  return 1
 end

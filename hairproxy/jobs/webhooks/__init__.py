@@ -1,0 +1,1 @@
+"""Tells a client's server that its job has ended, by the Standard Webhooks specification."""

@@ -41,6 +41,10 @@ class Rejected(GatewayError):
     """The worker has found the request itself at fault, so no other is tried."""
 
 
+class Unsuited(Rejected):
+    """The worker lacks something that the request needs, and that another may have."""
+
+
 class RunListener(Protocol):
     def started(self) -> None:
         """The worker has taken the request. Only runs whose reply is `stored` need tell."""

@@ -9,7 +9,7 @@ from twisted.internet.interfaces import IReactorTime
 from hairproxy import envelopes
 from hairproxy.cancellation import Reason
 from hairproxy.config.schema import Upstream
-from hairproxy.drivers.run import Driver, Rejected, RunFailed, Trouble
+from hairproxy.drivers.run import Driver, Rejected, RunFailed, Trouble, Unsuited
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Answer, Exchange, Reply, Request
 from hairproxy.forwarding.attempt import Attempt, Follower
@@ -247,11 +247,14 @@ class Delivery:
             if failure.trouble is not Trouble.ABSENT:
                 self._keep(failure.answer)
         self.exchange.cancellation.check()
+        self._retries = retries = self._retries or Retries(self._ticket)
+        now = pool.clock.seconds()
+        if isinstance(failure, Unsuited) and retries.pass_over(grant.worker, pool.roster, now):
+            return
         if isinstance(failure, Rejected):
             self._keep(None)
             raise failure
-        self._retries = self._retries or Retries(self._ticket)
-        fault = self._retries.judge(failure, grant.worker, pool.roster, pool.clock.seconds())
+        fault = retries.judge(failure, grant.worker, pool.roster, now)
         if fault is Fault.REQUEST:
             raise GatewayError(Cause.RETRIES_SPENT, "the upstream is unavailable")
         if fault is Fault.OURS and not self._ticket.is_job:

@@ -32,6 +32,7 @@ class Retries:
         self._ticket = ticket
         self._spent = self._repeats = self._pauses = 0
         self._suspects: dict[Worker, Trouble] = {}
+        self._unsuited: set[str] = set()
 
     def judge(
         self, failure: RunFailed | GatewayError, worker: Worker, roster: Roster, now: float
@@ -57,6 +58,22 @@ class Retries:
             return Fault.WORKER
         self._spent += 1
         return Fault.WORKER if self._may_repeat(failure, roster, others, now) else Fault.REQUEST
+
+    def pass_over(self, worker: Worker, roster: Roster, now: float) -> bool:
+        """Whether a request that this worker is not suited to may go to another.
+
+        That is nobody's fault, and uses up no try.
+        """
+        ticket = self._ticket
+        ticket.ahead = ticket.admitted = True
+        ticket.running_at = None
+        ticket.failures[worker.url] = ticket.failures.get(worker.url, 0) + 1
+        if not ticket.is_job:
+            ticket.until = now + roster.settings.dispatch.queue_wait_seconds
+        if worker.url in self._unsuited:
+            self._pause(now)  # A job is back because the others cannot take it yet.
+        self._unsuited.add(worker.url)
+        return roster.has_other_than(self._unsuited)
 
     def _may_repeat(self, failure: RunFailed, roster: Roster, others: bool, now: float) -> bool:
         dispatch = roster.settings.dispatch

@@ -51,7 +51,7 @@ async def pack(
     """Make the bundle the request's body. `files` match the manifest's, and are closed."""
     text = msgspec.json.encode(manifest)
     head = Whole(len(text).to_bytes(LENGTH_BYTES) + text)
-    bundle = await uploads.collect(_Joined([head, *files]))
+    bundle = await uploads.collect(Joined([head, *files]))
     exchange.release()
     exchange.upload = bundle
     exchange.request = replace(exchange.request, has_body=True, kind="comfyui")
@@ -68,7 +68,7 @@ async def read_manifest(bundle: Spooled) -> tuple[Manifest, list[Stream]]:
     return manifest, files
 
 
-class _Joined:
+class Joined:
     length = None
 
     def __init__(self, parts: list[Stream]) -> None:

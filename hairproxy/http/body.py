@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from typing import Any
+from typing import Protocol as Shape
 
 from twisted.internet.defer import Deferred, succeed
 from twisted.internet.interfaces import IReactorTime
@@ -16,19 +17,28 @@ from hairproxy.errors import GatewayError
 from hairproxy.http.failures import CallFailed, Cut, TimedOut
 from hairproxy.runtime import Deadline, spawn
 from hairproxy.spool import Spool, Spooled
-from hairproxy.streams import CHUNK_BYTES, SMALL_CHUNK_BYTES
+from hairproxy.streams import CHUNK_BYTES, SMALL_CHUNK_BYTES, Stream
+
+
+class Replayable(Shape):
+    """A body that can be read again, such as a spooled one."""
+
+    @property
+    def length(self) -> int: ...
+
+    def open(self) -> Stream: ...
 
 
 @implementer(IBodyProducer)
 class UploadProducer:
-    """Sends a spooled body, which stays as it is for the next attempt."""
+    """Sends a body, which stays as it is for the next attempt."""
 
     consumer: Any = None
     finished = False
     _paused: Deferred[None] | None = None
     _stopped = False
 
-    def __init__(self, upload: Spooled | None, on_start: Callable[[], None] | None) -> None:
+    def __init__(self, upload: Replayable | None, on_start: Callable[[], None] | None) -> None:
         """`on_start` is called once there is a connection."""
         self.length = 0 if upload is None else upload.length
         self._upload = upload
@@ -43,7 +53,7 @@ class UploadProducer:
             return succeed(None)
         return Deferred.fromCoroutine(self._produce(self._upload, consumer))
 
-    async def _produce(self, upload: Spooled, consumer: Any) -> None:
+    async def _produce(self, upload: Replayable, consumer: Any) -> None:
         body, left = upload.open(), self.length
         while left:
             chunk = await body.read()

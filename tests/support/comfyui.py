@@ -128,7 +128,7 @@ class ComfyUI(Worker):
         call.path = path.removeprefix("/api")
         call.query = dict(parse_qsl(query, keep_blank_values=True))
         if self.before(call):
-            return
+            return None
         origin = call.headers["origin"]
         if origin and origin.partition("//")[2] != call.headers["host"]:
             return call.reply(b"", 403, kind=None)

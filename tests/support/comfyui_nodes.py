@@ -1,6 +1,6 @@
 """The stand-in's nodes, and its validation of a prompt. An IMAGE is a list of Pillow images.
 
-Nodes in KNOBS exist only here, so a test that uses one cannot run on real servers.
+Slow, and the nodes that follow it, exist only here: tests of real servers cannot use them.
 """
 
 import io
@@ -14,7 +14,6 @@ from PIL import Image, ImageFilter, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 NODES = {}
-KNOBS = ("Slow", "Fail", "SaveBytes", "SaveTestVideo", "SaveTestAudio", "ShowText")
 IMAGE, TEXT = ["IMAGE"], ["STRING", {"default": ""}]
 PREFIX = ["STRING", {"default": "ComfyUI"}]
 # Lists that differ from server to server.
@@ -204,6 +203,12 @@ def save_audio(run, images, filename_prefix):
         sound.setparams((1, 1, 8000, 0, "NONE", ""))
         sound.writeframes(images[0].tobytes())
     return {"audio": [_save(run, filename_prefix, "wav", buffer.getvalue())]}
+
+
+@node("SaveUnderOneName", (), images=IMAGE)
+def save_under_one_name(run, images):
+    (run.server.folder / "output" / "latest.png").write_bytes(encoded(images[0]))
+    return {"images": [{"filename": "latest.png", "subfolder": "", "type": "output"}]}
 
 
 @node("ShowText", (), text=TEXT)

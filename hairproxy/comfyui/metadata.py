@@ -1,0 +1,198 @@
+"""Takes the workflow out of a file as it is copied.
+
+ComfyUI writes it wherever a format has room for notes. Where a format holds sizes or offsets, the
+notes are overwritten with padding, so that nothing moves. Other formats are copied as they are.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from hairproxy.comfyui.workerapi import as_object, decode_object
+from hairproxy.streams import require_within
+
+GLTF_JSON_BYTES = 16 << 20
+
+_PNG_NOTES = (b"tEXt", b"zTXt", b"iTXt", b"eXIf", b"comf")
+_WEBP_NOTE_FLAGS = 0x0C
+_JPEG_NOTES, _JPEG_SCAN = (0xE1, 0xFE), 0xDA
+_FLAC_PADDING, _FLAC_COMMENT, _FLAC_LAST = 1, 4, 0x80
+_EBML_SEGMENT, _EBML_TAGS, _EBML_VOID = b"\x18\x53\x80\x67", b"\x12\x54\xc3\x67", b"\xec"
+
+
+class Copy:
+    """A file on its way from `read` to `write`. Near its end, each step does what it still can."""
+
+    def __init__(
+        self, read: Callable[[], Awaitable[bytes]], write: Callable[[bytes], None]
+    ) -> None:
+        self.write = write
+        self._read = read
+        self._left = memoryview(b"")
+
+    async def _next(self, most: float) -> bytes:
+        if most > 0 and not self._left:
+            self._left = memoryview(await self._read())
+        size = int(max(min(most, len(self._left)), 0))
+        piece, self._left = self._left[:size], self._left[size:]
+        return bytes(piece)
+
+    async def _pass(self, size: float, to: Callable[[bytes], object]) -> None:
+        while piece := await self._next(size):
+            size -= len(piece)
+            to(piece)
+
+    async def take(self, size: int) -> bytes:
+        pieces: list[bytes] = []
+        await self._pass(size, pieces.append)
+        return b"".join(pieces)
+
+    async def header(self, size: int) -> bytes | None:
+        """None at the end, where anything shorter is kept."""
+        if len(head := await self.take(size)) == size:
+            return head
+        self.write(head)
+        return None
+
+    def keep(self, size: float = math.inf) -> Awaitable[None]:
+        return self._pass(size, self.write)
+
+    def drop(self, size: int) -> Awaitable[None]:
+        return self._pass(size, len)
+
+    def blank(self, size: int) -> Awaitable[None]:
+        return self._pass(size, lambda piece: self.write(bytes(len(piece))))
+
+
+async def _png(copy: Copy) -> None:
+    await copy.keep(8)
+    while head := await copy.header(8):
+        size = int.from_bytes(head[:4]) + 4
+        if head[4:] in _PNG_NOTES:
+            await copy.drop(size)
+        else:
+            copy.write(head)
+            await copy.keep(size)
+
+
+async def _jpeg(copy: Copy) -> None:
+    await copy.keep(2)
+    while head := await copy.header(4):
+        size = int.from_bytes(head[2:]) - 2
+        if head[0] == 0xFF and head[1] in _JPEG_NOTES:
+            await copy.drop(size)
+            continue
+        copy.write(head)
+        if head[0] != 0xFF or head[1] == _JPEG_SCAN:
+            break
+        await copy.keep(size)
+
+
+async def _webp(copy: Copy) -> None:
+    await copy.keep(12)
+    while head := await copy.header(8):
+        size = int.from_bytes(head[4:], "little")
+        size += size % 2
+        if head[:4] in (b"EXIF", b"XMP "):
+            copy.write(b"JUNK" + head[4:])
+            await copy.blank(size)
+            continue
+        copy.write(head)
+        if head[:4] == b"VP8X" and (flags := await copy.take(1)):
+            copy.write(bytes([flags[0] & ~_WEBP_NOTE_FLAGS]))
+            size -= 1
+        await copy.keep(size)
+
+
+async def _flac(copy: Copy) -> None:
+    await copy.keep(4)
+    while head := await copy.header(4):
+        last, size = head[0] & _FLAC_LAST, int.from_bytes(head[1:])
+        if head[0] - last == _FLAC_COMMENT:
+            copy.write(bytes([last | _FLAC_PADDING]) + head[1:])
+            await copy.blank(size)
+        else:
+            copy.write(head)
+            await copy.keep(size)
+        if last:
+            break
+
+
+async def _mp3(copy: Copy) -> None:
+    head = await copy.header(10) or b""
+    if head.startswith(b"ID3"):
+        size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:])))
+        await copy.drop(size + (10 if head[5] & 0x10 else 0))
+    else:
+        copy.write(head)
+
+
+async def _mp4(copy: Copy) -> None:
+    while head := await copy.header(8):
+        size, kind = int.from_bytes(head[:4]), head[4:]
+        if size == 1:
+            head += await copy.take(8)
+            size = int.from_bytes(head[8:])
+        if kind in (b"udta", b"meta"):
+            copy.write(head[:4] + b"free" + head[8:])
+            await copy.blank(size - len(head))
+            continue
+        copy.write(head)
+        if size < len(head):
+            break  # It runs to the end of the file.
+        if kind != b"moov":  # Whose children come next.
+            await copy.keep(size - len(head))
+
+
+async def _ebml_number(copy: Copy) -> bytes:
+    """Its first set bit says how many bytes it has."""
+    first = await copy.take(1)
+    return first and first + await copy.take(8 - first[0].bit_length())
+
+
+async def _matroska(copy: Copy) -> None:
+    while name := await _ebml_number(copy):
+        written = await _ebml_number(copy)
+        unknown = (1 << 7 * len(written)) - 1
+        size = int.from_bytes(written) & unknown
+        whole = len(name) + len(written) + size
+        if name == _EBML_TAGS and size != unknown and whole >= 9:
+            copy.write(_EBML_VOID + b"\x01" + (whole - 9).to_bytes(7))
+            await copy.drop(9 - len(name) - len(written))
+            copy.write(bytes(max(len(name) + len(written) - 9, 0)))
+            await copy.blank(min(size, whole - 9))
+        else:
+            copy.write(name + written)
+            if name != _EBML_SEGMENT and size != unknown:  # Or else its children come next.
+                await copy.keep(size)
+
+
+async def _glb(copy: Copy) -> None:
+    if head := await copy.header(20):
+        size = int.from_bytes(head[12:16], "little")
+        require_within(size, GLTF_JSON_BYTES)
+        text = await copy.take(size)
+        if (document := decode_object(text)) is not None:
+            asset = as_object(document.get("asset"))
+            if [asset.pop(key) for key in ("metadata", "extras") if key in asset]:
+                text = msgspec.json.encode(document).ljust(size)
+        copy.write(head + text)
+
+
+_STRIPPERS = {
+    "png": _png,
+    "jpg": _jpeg,
+    "webp": _webp,
+    "flac": _flac,
+    "mp3": _mp3,
+    "glb": _glb,
+    **dict.fromkeys(("mp4", "mov", "m4a", "m4v"), _mp4),
+    **dict.fromkeys(("webm", "mkv"), _matroska),
+}
+
+
+async def copy_without_notes(copy: Copy, extension: str) -> None:
+    if strip := _STRIPPERS.get(extension):
+        await strip(copy)
+    await copy.keep()

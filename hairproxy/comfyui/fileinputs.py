@@ -90,6 +90,7 @@ _LOADED_NAME = re.compile(r"(?:.*_)?(image|audio|video|file)(?:_?\d+)?")
 # What people write in these may end like a file's name and be none.
 _PROSE_NAME = re.compile(r"(?:.*_)?(?:text|prompt|caption|positive|negative)(?:_\w|_?\d+)?")
 _ROOTED = re.compile(r"(?:[a-z]:|~|\.\.?)?[/\\][^\s/\\]|\\\\\w|file:|.*[/\\]\.\.[/\\]")
+_HANDLES_FILES = re.compile(r"load|save|read|write|file|import|export", re.IGNORECASE)
 _MAX_PATH = 4096
 
 
@@ -146,6 +147,11 @@ def role_of(
     if loaded and "load" in loader and "base64" not in loader:
         return Role.PATH if "path" in loader or "url" in loader else by_value or Role(loaded[1])
     return by_value
+
+
+def names_a_file(class_type: str, name: str, text: str) -> bool:
+    """Whether a text, in an input whose saved value named no file, may be taken for one."""
+    return bool(_HANDLES_FILES.search(class_type) and role_of(class_type, name, text))
 
 
 def _role_by_value(value: str) -> Role | None:

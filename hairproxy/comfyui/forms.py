@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
@@ -13,6 +14,8 @@ from hairproxy.images.media import SIGNATURE_BYTES
 from hairproxy.runtime import Threads
 from hairproxy.spool import Spooled
 from hairproxy.streams import CHUNK_BYTES, Stream, TooLong, read_all
+
+T = TypeVar("T")
 
 MAX_PARTS = 256
 MAX_HEADER_BYTES = 8192
@@ -50,6 +53,24 @@ class Part(NamedTuple):
             raise bad_field(self.name, "is not UTF-8 text") from None
 
 
+class Contents:
+    """What a Part says of its bytes, taken as they pass."""
+
+    def __init__(self, offset: int) -> None:
+        self._offset = self.end = offset
+        self._hash = hashlib.sha256()
+        self._head = b""
+
+    def add(self, piece: bytes | memoryview) -> None:
+        self._hash.update(piece)
+        self._head += piece[: SIGNATURE_BYTES - len(self._head)]
+        self.end += len(piece)
+
+    def part(self, name: str, filename: str | None, content_type: str = "") -> Part:
+        size, sha256 = self.end - self._offset, self._hash.hexdigest()
+        return Part(name, filename, content_type, self._offset, size, sha256, self._head)
+
+
 def bad_field(name: str, fault: str) -> GatewayError:
     name = name[:100].encode(errors="replace").decode()
     return GatewayError(Cause.BAD_REQUEST, f"the field {name} {fault}", details={"field": name})
@@ -67,11 +88,8 @@ async def read_parts(body: Spooled, content_type: bytes, threads: Threads) -> li
     stream = body.open()
     try:
         reader = _Reader(boundary)
-        while chunk := await _large_piece(stream):
-            if body.length < WORTH_A_THREAD:
-                reader.feed(chunk)
-            else:
-                await threads.run(reader.feed, chunk)
+        while piece := await large_piece(stream):
+            await run_on(piece, reader.feed, threads)
     except FormParserError:
         raise _bad_form("it is not laid out as multipart with the boundary given") from None
     if not reader.ended:
@@ -79,7 +97,12 @@ async def read_parts(body: Spooled, content_type: bytes, threads: Threads) -> li
     return reader.parts
 
 
-async def _large_piece(stream: Stream) -> bytes:
+async def run_on(piece: bytes, work: Callable[[bytes], T], threads: Threads) -> T:
+    return work(piece) if len(piece) < WORTH_A_THREAD else await threads.run(work, piece)
+
+
+async def large_piece(stream: Stream) -> bytes:
+    """Only the last is small."""
     pieces, size = [], 0
     while size < CHUNK_BYTES and (piece := await stream.read()):
         pieces.append(piece)
@@ -109,7 +132,8 @@ class _Reader:
         )
         # The piece in hand, after the last bytes of the one before; and where in the body it is.
         self._window = b""
-        self._window_at = self._piece_at = self._header_at = self._offset = 0
+        self._window_at = self._piece_at = self._header_at = 0
+        self._contents = Contents(0)
         self._start_part()
 
     def feed(self, piece: bytes) -> None:
@@ -120,9 +144,8 @@ class _Reader:
 
     def _start_part(self) -> None:
         self._headers: dict[bytes, bytes] = {}
-        self._name = self._value = self._head = b""
-        self._header_bytes = self._size = 0
-        self._hash = hashlib.sha256()
+        self._name = self._value = b""
+        self._header_bytes = 0
 
     def _header_name(self, data: bytes, start: int, end: int) -> None:
         self._name += self._counted(data[start:end])
@@ -144,13 +167,10 @@ class _Reader:
     def _content_begins(self) -> None:
         # The parser tells no positions, and hands over some content as copies.
         blank = self._window.find(_BLANK_LINE, max(self._header_at - self._window_at, 0))
-        self._offset = self._window_at + blank + len(_BLANK_LINE)
+        self._contents = Contents(self._window_at + blank + len(_BLANK_LINE))
 
     def _content(self, data: bytes, start: int, end: int) -> None:
-        piece = memoryview(data)[start:end]
-        self._hash.update(piece)
-        self._head += piece[: SIGNATURE_BYTES - len(self._head)]
-        self._size += len(piece)
+        self._contents.add(memoryview(data)[start:end])
 
     def _part_ends(self) -> None:
         options = parse_options_header(self._headers.get(b"content-disposition"))[1]
@@ -162,14 +182,10 @@ class _Reader:
         if self._headers.get(b"content-transfer-encoding", b"binary").lower() not in _AS_IT_IS:
             raise bad_field(name, "has a Content-Transfer-Encoding; send its bytes as they are")
         self.parts.append(
-            Part(
+            self._contents.part(
                 name,
                 None if filename is None else filename.decode(errors="replace"),
                 media_type(self._headers.get(b"content-type", b"")).decode("latin-1"),
-                self._offset,
-                self._size,
-                self._hash.hexdigest(),
-                self._head,
             )
         )
         self._start_part()

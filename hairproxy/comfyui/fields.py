@@ -117,8 +117,10 @@ def _number(target: Target, text: str) -> int | float | None:
     if not _NUMBER.fullmatch(text):
         return None
     exact = Decimal(text)
-    if isinstance(target.saved, int) and LEAST <= exact <= MOST and exact == int(exact):
-        return int(exact)
+    if LEAST <= exact <= MOST and exact == int(exact):
+        # A float would round a long seed, in a file that has 5.0 for 5.
+        if isinstance(target.saved, int) or float(exact) != exact:
+            return int(exact)
     return float(exact) if target.kind is Kind.NUMBER and math.isfinite(exact) else None
 
 

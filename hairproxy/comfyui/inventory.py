@@ -93,7 +93,10 @@ def _choices(types: NodeTypes, class_type: str, name: str) -> list[str] | None:
 def _field_fault(target: Target, types: NodeTypes) -> str | None:
     """Where the worker knows better than the file what an input is."""
     class_type, name = target.class_type, target.input
-    if target.kind is Kind.WHOLE and declared(types, class_type, name)[:1] == ["FLOAT"]:
+    wanted = declared(types, class_type, name)[:1]
+    if target.kind is Kind.TEXT and wanted in (["INT"], ["FLOAT"], ["BOOLEAN"]):
+        return f"the type {wanted[0]}; write its value without quotes in the file"
+    if target.kind is Kind.WHOLE and wanted == ["FLOAT"]:
         return f"a number with a fraction; write it as {target.saved}.0 in the file"
     if target.kind is Kind.TEXT:
         values = [target.saved, *(_choices(types, class_type, name) or ())]

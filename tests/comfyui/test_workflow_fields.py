@@ -61,6 +61,7 @@ class Values(FieldCase):
             ("cfg", "7.5", 7.5),
             ("cfg", "7", 7),
             ("denoise", "1", 1.0),
+            ("denoise", "9007199254740993", (1 << 53) + 1),
             ("tiled", "true", True),
             ("tiled", "0", False),
             ("text", "1.10", "1.10"),

@@ -106,6 +106,10 @@ class Obstacles(WorkflowCase):
         self.assertIn("wants an input 1.mode", wanted)
         self.assertIn("write it as 2.0", fraction)
 
+    def test_a_number_that_is_saved_in_quotes(self):
+        (fault,) = self.found("8", ["INT", {}], field=True)
+        self.assertIn("without quotes", fault)
+
     def test_no_output_node(self):
         workflow = self.load({}, {"1": node("A")})
         self.assertEqual(list(obstacles(workflow, {"A": {}})), ["finds no output node in it"])

@@ -1,4 +1,4 @@
-"""Starts two stand-in workers and a gateway, prints what to try, and stops them on Ctrl-C."""
+"""Starts stand-in workers and a gateway, prints what to try, and stops them on Ctrl-C."""
 
 import contextlib
 import json
@@ -20,6 +20,7 @@ from hairproxy.config.load import WORKER_PATHS
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).resolve().parent.parent
 START_SECONDS = 60
+WORKFLOW = {"file": "demo/sketch.json", "inputs": {"photo": "1.image", "seed": "2.seed"}}
 
 
 def usable_port(preferred: int) -> int:
@@ -44,9 +45,14 @@ def draw_face(path: Path) -> None:
     face.save(path)
 
 
-def start(stack: contextlib.ExitStack, port: int, *command: object) -> subprocess.Popen[bytes]:
+def start(
+    stack: contextlib.ExitStack, port: int, *command: object, quiet: bool = False
+) -> subprocess.Popen[bytes]:
+    output = subprocess.DEVNULL if quiet else None
     # In a session of its own, so that Ctrl-C reaches only us, and they stop in order.
-    child = subprocess.Popen([*map(str, command)], cwd=ROOT, start_new_session=True)
+    child = subprocess.Popen(
+        [*map(str, command)], cwd=ROOT, stdout=output, stderr=output, start_new_session=True
+    )
     stack.callback(child.wait)
     stack.callback(child.terminate)
     deadline = time.monotonic() + START_SECONDS
@@ -60,6 +66,7 @@ def start(stack: contextlib.ExitStack, port: int, *command: object) -> subproces
 def run(stack: contextlib.ExitStack) -> None:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hairproxy-demo-")))
     port, admin_port, *worker_ports = map(usable_port, (8080, 8081, 28187, 28188))
+    comfy_port, page_port = map(usable_port, (28189, 28190))
     os.environ["DEMO_PASSWORD"], admin_token = secrets.token_hex(16), secrets.token_hex(8)
     *open_paths, guarded = WORKER_PATHS
     route = {"offload": "suffix", "errors": "numeric", "max_body_bytes": 64 << 20}
@@ -69,7 +76,15 @@ def run(stack: contextlib.ExitStack) -> None:
         "shared_password": {"env": "DEMO_PASSWORD"},
         "static_dir": str(folder / "images"),
         "jwt": {"public_key_file": str(ensure_key_pair(folder))},
-        "routes": [{"path": open_paths, "public": True, **route}],
+        "upstreams": {
+            "comfy": {"kind": "comfyui", "workers": [f"http://127.0.0.1:{comfy_port}"]},
+            "page": f"http://127.0.0.1:{page_port}",
+        },
+        "routes": [
+            {"path": open_paths, "public": True, **route},
+            {"path": "/sketch", "public": True, "upstream": "comfy", "workflow": WORKFLOW},
+            {"path": "/", "public": True, "upstream": "page"},
+        ],
         "jobs": {"dir": str(folder / "jobs")},
         "admin": {"listen": f"tcp:{admin_port}:interface=127.0.0.1", "token": admin_token},
     }
@@ -79,6 +94,9 @@ def run(stack: contextlib.ExitStack) -> None:
         start(
             stack, one, BIN / "uvicorn", "demo.worker:app", "--port", one, "--log-level", "warning"
         )
+    start(stack, comfy_port, sys.executable, "-m", "demo.comfyui", comfy_port, folder / "comfyui")
+    files = ("http.server", "--bind", "127.0.0.1", "--directory", "demo/page", page_port)
+    start(stack, page_port, sys.executable, "-m", *files, quiet=True)
     twistd = (BIN / "twistd", "-n", "--pidfile=", "hairproxy", "--config", folder / "config.json")
     gateway = start(stack, port, *twistd)
     time.sleep(0.5)  # Its start-up lines come first.
@@ -86,8 +104,13 @@ def run(stack: contextlib.ExitStack) -> None:
     upload = f"-F image_file=@{photo} http://127.0.0.1:{port}"
     print(
         f"""
-hairproxy is running in front of two stand-in workers. In another terminal,
-upload a picture (this one, or your own), then open the URL in the reply:
+hairproxy is running in front of stand-in workers. To follow a picture through
+the queue of a stand-in for ComfyUI, open this page:
+
+  Page: http://127.0.0.1:{port}/
+
+Or, in another terminal, upload a picture (this one, or your own), then open
+the URL in the reply:
 
   curl -s {upload}{open_paths[0]}
 

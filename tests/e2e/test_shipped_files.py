@@ -17,8 +17,23 @@ from hairproxy.observe.metrics import SECONDS
 from tests.support.case import GROW, GatewayCase
 from tests.support.keys import Authority
 from tests.support.processes import BIN, ROOT, Process, free_port, until
-from tests.support.servers import program
+from tests.support.servers import chromium, program
 from tests.support.workers import b64, envelope, picture
+
+# Notes all that the demo's cards show, and cancels the first job that has to wait.
+WATCH_THE_CARDS = """
+    window.seen = [];
+    window.busy = () => document.querySelector("progress:not([hidden])");
+    new MutationObserver((changes) => {
+      for (const { target } of changes.filter(({ target }) => target.matches(".state"))) {
+        const card = target.closest("li");
+        seen.push([card.querySelector("img").alt, target.textContent]);
+        if (seen.findIndex(([, state]) => state.startsWith("Place")) === seen.length - 1) {
+          card.querySelector("button").click();
+        }
+      }
+    }).observe(document.querySelector("ul"), { childList: true, subtree: true });
+"""
 
 
 class Nginx(GatewayCase):
@@ -117,12 +132,41 @@ class Etc(GatewayCase):
 
 
 class Demo(GatewayCase):
-    def test_its_printed_commands_work_and_ctrl_c_stops_everything(self):
-        program("curl")
-        env = {"DEMO_JOB_SECONDS": "0", "PYTHONPATH": str(ROOT)}
+    def start_demo(self, job_seconds):
+        env = {"DEMO_JOB_SECONDS": str(job_seconds), "PYTHONPATH": str(ROOT)}
         demo = Process([sys.executable, "-m", "demo"], self.folder, env=env).start(wait=False)
         self.addCleanup(demo.stop)
         until(lambda: "Ctrl-C" in demo.log, 60)
+        return demo
+
+    def test_its_page_follows_pictures_through_the_queue(self):
+        browser = chromium(self.folder)
+        self.addCleanup(browser.quit)
+        origin = re.search(r"Page: (\S+)", self.start_demo(0.6).log)[1]
+        browser.get(origin)
+        browser.execute_script(WATCH_THE_CARDS)
+        Image.new("RGB", (64, 48)).save(photo := self.folder / "<img src=x>.png")
+        (text := self.folder / "text.png").write_text("no picture")
+        for file, times in ((text, 1), (photo, 2)):
+            browser.find_element("name", "photo").send_keys(str(file))
+            browser.execute_script("document.forms[0].requestSubmit();" * times)
+
+        until(lambda: browser.execute_script("return !busy()"), 60)
+        seen = browser.execute_script("return seen")
+        cards = [card.text.splitlines() for card in browser.find_elements("tag name", "li")]
+        self.assertIn("Failed: the field photo takes a picture", cards[0][1])
+        ends = [[photo.name, state] for state in ("Cancelled", "Done")]
+        self.assertEqual(sorted(cards[1:]), ends)
+        self.assertRegex(str(seen), r"Place [12] in the queue")
+        self.assertTrue(any(one == "Preview" and state.endswith("%") for one, state in seen), seen)
+        widths = "return [...document.querySelectorAll('[alt=Result]')].map(i => i.naturalWidth)"
+        until(lambda: browser.execute_script(widths) == [768])
+        loaded = browser.execute_script("return performance.getEntriesByType('resource')")
+        self.assertTrue(all(one["name"].startswith(origin) for one in loaded))
+
+    def test_its_printed_commands_work_and_ctrl_c_stops_everything(self):
+        program("curl")
+        demo = self.start_demo(0)
 
         def run(command):
             return json.loads(subprocess.check_output(command, shell=True))
@@ -143,4 +187,4 @@ class Demo(GatewayCase):
         children = demo.info.children()
         demo.signal(signal.SIGINT)
         self.assertEqual(demo.child.wait(30), 0)
-        self.assertEqual([one.is_running() for one in children], [False] * 3)
+        self.assertEqual([one.is_running() for one in children], [False] * 5)

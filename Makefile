@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test coverage compiled test-minimum trial lint wheel-test bench simulate soak fuzz schema
+.PHONY: demo test coverage compiled test-minimum trial lint wheel-test bench simulate soak soak-comfyui fuzz schema
 
 demo: .venv/demo
 	@exec $(BIN)/python -m demo
@@ -52,6 +52,9 @@ simulate: .venv/test
 
 soak: .venv/test
 	$(BIN)/python -m tests.soak $(ARGS)
+
+soak-comfyui: .venv/test
+	$(BIN)/python -m tests.soak.comfyui $(ARGS)
 
 fuzz: .venv/fuzz
 	$(BIN)/python -m tests.fuzz rewriter $(ARGS)

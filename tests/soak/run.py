@@ -191,7 +191,9 @@ class Soak:
         ]
         # A killed instance cannot tidy up, and may have been writing; the periodic clean-up does.
         litter = [
-            path.name for path in self.folder.rglob("*") if path.suffix in (".part", ".upload", ".credentials")
+            path.name
+            for path in self.folder.rglob("*")
+            if path.suffix in (".part", ".upload", ".credentials")
         ]
         self.figures["temporary files left"] = len(litter)
         if len(litter) > CLIENTS * (self.counts["fault: kill instance"]):

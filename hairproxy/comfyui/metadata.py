@@ -5,6 +5,7 @@ notes are overwritten with padding, so that nothing moves. Other formats are cop
 """
 
 import math
+import zlib
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -19,6 +20,8 @@ _WEBP_NOTE_FLAGS = 0x0C
 _JPEG_NOTES, _JPEG_SCAN = (0xE1, 0xFE), 0xDA
 _FLAC_PADDING, _FLAC_COMMENT, _FLAC_LAST = 1, 4, 0x80
 _EBML_SEGMENT, _EBML_TAGS, _EBML_VOID = b"\x18\x53\x80\x67", b"\x12\x54\xc3\x67", b"\xec"
+_OGG_CONTINUED = 1
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class Copy:
@@ -128,6 +131,27 @@ async def _mp3(copy: Copy) -> None:
         copy.write(head)
 
 
+def _ogg_checksum(page: bytes) -> bytes:
+    """Ogg's CRC is zlib's with the bits in the other order, and with nothing inverted."""
+    crc = zlib.crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return crc.to_bytes(4).translate(_MIRRORED)
+
+
+async def _opus(copy: Copy) -> None:
+    """The tags have pages of their own, after the first. Zeros there are an empty list."""
+    while head := await copy.header(27):
+        sizes = await copy.take(head[26])
+        body = await copy.take(sum(sizes))
+        first = body.startswith(b"OpusTags")
+        if not (first or head[5] & _OGG_CONTINUED):
+            copy.write(head + sizes + body)
+            if body.startswith(b"OpusHead"):
+                continue
+            break
+        rest = head[26:] + sizes + (b"OpusTags" if first else b"").ljust(len(body), b"\0")
+        copy.write(head[:22] + _ogg_checksum(head[:22] + bytes(4) + rest) + rest)
+
+
 async def _mp4(copy: Copy) -> None:
     while head := await copy.header(8):
         size, kind = int.from_bytes(head[:4]), head[4:]
@@ -186,6 +210,7 @@ _STRIPPERS = {
     "webp": _webp,
     "flac": _flac,
     "mp3": _mp3,
+    "opus": _opus,
     "glb": _glb,
     **dict.fromkeys(("mp4", "mov", "m4a", "m4v"), _mp4),
     **dict.fromkeys(("webm", "mkv"), _matroska),

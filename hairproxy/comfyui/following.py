@@ -78,6 +78,10 @@ class Following:
         while self.on_worker:
             await self._changed.wait(POLL_BESIDE_SOCKET_SECONDS)
 
+    async def lasts(self, seconds: float) -> bool:
+        """Whether it is still on the worker after so long."""
+        return self.on_worker and not await self._changed.wait(seconds)
+
     def stop(self) -> None:
         """Each poll asks again, since ComfyUI forgets an interrupt as a prompt starts."""
         self._stopping, self._began = True, self._clock.seconds()

@@ -14,6 +14,7 @@ from hairproxy.cancellation import Reason
 from hairproxy.comfyui import outputs, verdicts
 from hairproxy.comfyui.bundle import Manifest, read_manifest
 from hairproxy.comfyui.following import Following, Step
+from hairproxy.comfyui.lookahead import upload_ahead
 from hairproxy.comfyui.news import News
 from hairproxy.comfyui.staging import output_mark, with_own_outputs
 from hairproxy.comfyui.workerapi import BadAnswer, Json, WorkerApi
@@ -127,17 +128,13 @@ class Run:
         return None
 
     async def _execute(self) -> Json:
-        manifest, bundle, uploads = self._manifest, self._exchange.upload, self._link.uploads
-        assert bundle is not None
-        graph, caller = with_own_outputs(manifest.graph, self._id), self._exchange.request.caller
-        assumed = await uploads.put(self._api, caller, bundle, manifest, graph)
-        prompt, answer = await self._submit(graph)
-        if assumed and verdicts.faults_an_upload(answer, manifest):
-            # The worker's folder has been emptied. What it took of the prompt must not run.
+        manifest = self._manifest
+        prompt, answer = await self._submit(await self._staged())
+        if verdicts.faults_an_upload(answer, manifest):
+            # The worker's folder may have been emptied. What it took of the prompt must not run.
             await self._withdraw(prompt)
-            uploads.forget()
-            await uploads.put(self._api, caller, bundle, manifest, graph)
-            prompt, answer = await self._submit(graph)
+            self._link.uploads.forget()
+            prompt, answer = await self._submit(await self._staged())
         # ComfyUI runs the outputs that are valid. A saved workflow gives all of them, or none.
         if "error" in answer or (manifest.secret and answer.get("node_errors")):
             self._note(verdicts.refusal_for_log(answer))
@@ -145,6 +142,15 @@ class Run:
         self._node_errors = verdicts.node_errors(answer)
         prompt.taken()
         return await self._follow(prompt)
+
+    async def _staged(self) -> Json:
+        bundle, caller = self._exchange.upload, self._exchange.request.caller
+        assert bundle is not None
+        names = await self._link.uploads.put(self._api, caller, bundle, self._manifest)
+        graph = with_own_outputs(self._manifest.graph, self._id)
+        for (node_id, key), name in names.items():
+            graph[node_id]["inputs"][key] = name
+        return graph
 
     async def _submit(self, graph: Json, last_try: bool = False) -> tuple[Following, Json]:
         self._exchange.cancellation.check()
@@ -175,6 +181,7 @@ class Run:
             self._news = News(self._manifest, self._id, self._listener, self._services.feed)
 
     async def _follow(self, prompt: Following) -> Json:
+        spawn(upload_ahead(self._api, self._link.uploads, prompt, self._listener))
         await prompt.over()
         if prompt.step is not Step.ENDED:
             raise RunFailed(Trouble.FAILED, prompt.loss)

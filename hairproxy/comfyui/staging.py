@@ -6,16 +6,19 @@ import os
 import re
 from typing import NamedTuple
 
+from twisted.internet.interfaces import IReactorTime
+
 from hairproxy.comfyui.bundle import File, Graph, Manifest
-from hairproxy.comfyui.workerapi import BadAnswer, WorkerApi
+from hairproxy.comfyui.workerapi import CALL_SECONDS, BadAnswer, WorkerApi
 from hairproxy.drivers.run import Rejected
 from hairproxy.errors import Cause
+from hairproxy.runtime import Signal
 from hairproxy.spool import Spooled
 from hairproxy.streams import Stream
 
 UPLOADS_REMEMBERED = 1024
 FOLDER = "hairproxy"
-UPLOAD_NAME = re.compile(rf"(?:\w+/)?{FOLDER}-[0-9a-f]{{32}}(?:\.\w+)?")
+UPLOAD_NAME = re.compile(rf"(?:\w+/)?{FOLDER}-[0-9a-f]{{32}}(?: \(\d+\))?(?:\.\w+)?")
 
 # ComfyUI lists its input folder for each prompt that loads a file, and in /object_info. So uploads
 # go in a folder below it, for nodes that are known to take a name which is not on their list.
@@ -67,29 +70,40 @@ class Uploads:
     and what was computed from it is still in the worker's cache.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: IReactorTime) -> None:
+        # By folder and name, what a graph calls each file.
         self._sent: dict[tuple[str, str], str] = {}
+        self._sending: set[tuple[str, str]] = set()
+        self._one_ended = Signal(clock)
 
     def forget(self) -> None:
         self._sent.clear()
 
     async def put(
-        self, api: WorkerApi, caller: str, bundle: Spooled, manifest: Manifest, graph: Graph
-    ) -> bool:
-        """Put the files' names in `graph`. Return whether any was taken to be there already."""
-        start, assumed = bundle.length - sum(file.size for file in manifest.files), False
+        self, api: WorkerApi, caller: str, bundle: Spooled, manifest: Manifest
+    ) -> dict[tuple[str, str], str]:
+        """Return the name that belongs in each node and input."""
+        start, names = bundle.length - sum(file.size for file in manifest.files), {}
         for file in manifest.files:
-            for node_id, name in file.places:
-                folder = _FOLDERS.get(str(graph[node_id].get("class_type")), "")
-                place = folder, _name(caller, file)
-                known = self._sent.pop(place, None)
-                assumed = assumed or known is not None
-                called = known or await _upload(api, *place, _Part(bundle, start, file.size))
-                graph[node_id]["inputs"][name] = self._sent[place] = called
-                if len(self._sent) > UPLOADS_REMEMBERED:
-                    del self._sent[next(iter(self._sent))]
+            content = _Part(bundle, start, file.size)
+            for place in file.places:
+                folder = _FOLDERS.get(str(manifest.graph[place[0]].get("class_type")), "")
+                names[place] = await self._put(api, (folder, _name(caller, file)), content)
             start += file.size
-        return assumed
+        return names
+
+    async def _put(self, api: WorkerApi, key: tuple[str, str], content: _Part) -> str:
+        while key in self._sending:
+            await self._one_ended.wait(CALL_SECONDS)
+        self._sending.add(key)
+        try:
+            self._sent[key] = name = self._sent.pop(key, None) or await _upload(api, *key, content)
+            if len(self._sent) > UPLOADS_REMEMBERED:
+                del self._sent[next(iter(self._sent))]
+            return name
+        finally:
+            self._sending.remove(key)
+            self._one_ended.fire()
 
 
 def _name(caller: str, file: File) -> str:

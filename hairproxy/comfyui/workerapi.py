@@ -89,11 +89,14 @@ class WorkerApi:
         return answer
 
     async def upload(self, folder: str, name: str, content: Replayable) -> str:
-        """Return what a graph calls the file. Both names must need no quoting."""
+        """Return what a graph calls the file. Both names must need no quoting.
+
+        Without `overwrite`, a file that a running prompt may be reading is left alone.
+        """
         boundary = os.urandom(16).hex()
         field = f"--{boundary}\r\nContent-Disposition: form-data; name="
         head = (
-            f'{field}"overwrite"\r\n\r\ntrue\r\n{field}"subfolder"\r\n\r\n{folder}\r\n'
+            f'{field}"subfolder"\r\n\r\n{folder}\r\n'
             f'{field}"image"; filename="{name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
         )
         form = _Body(head.encode(), content, f"\r\n--{boundary}--\r\n".encode())

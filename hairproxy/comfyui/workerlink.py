@@ -40,7 +40,7 @@ class WorkerLink:
     def __init__(self, api: WorkerApi) -> None:
         # The id is this process's own, or the instances of a fleet would take each other's news.
         self.socket = WorkerSocket(api, os.urandom(16).hex())
-        self.uploads = Uploads()
+        self.uploads = Uploads(api.clock)
         self._survey: dict[str, Found] = {}
 
     async def find(self, prompt_id: str, since: float) -> Found:

@@ -53,6 +53,9 @@ class RunListener(Protocol):
 
     def preview(self, content_type: bytes, picture: bytes) -> None: ...
 
+    def upcoming(self) -> Exchange | None:
+        """The waiting request that this worker is likely to get next."""
+
     def failed(self, failure: RunFailed) -> None:
         """Told before `free` if it is known by then, so that no other job follows it."""
 

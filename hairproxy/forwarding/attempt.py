@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from hairproxy.drivers.run import RunFailed, Trouble
+from hairproxy.exchange import Exchange
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.waiting import Grant
@@ -39,6 +40,10 @@ class Attempt:
     def preview(self, content_type: bytes, picture: bytes) -> None:
         if self._follower is not None:
             self._follower.preview(content_type, picture)
+
+    def upcoming(self) -> Exchange | None:
+        ticket = self._pool.scheduler.likely_next(self._worker)
+        return None if ticket is None else ticket.exchange
 
     def failed(self, failure: RunFailed) -> None:
         if self._reported:

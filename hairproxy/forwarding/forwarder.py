@@ -107,7 +107,7 @@ class Delivery:
         self._forwarder = forwarder
         self._job = job
         ticket = Ticket(request.id, request.route, request.caller, bool(until), self._obstacle)
-        self._ticket = ticket
+        self._ticket, ticket.exchange = ticket, exchange
         self._destination = forwarder.find(request)
         self._queue = self._queue_at(self._destination)
         if job is not None:

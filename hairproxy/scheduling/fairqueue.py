@@ -51,6 +51,12 @@ class _Level(Generic[T]):
     def first(self) -> T:
         return self._items[self.turns[0][2]].peekitem(0)[1]
 
+    def in_order(self) -> Iterator[T]:
+        served: Counter[str] = Counter()
+        for _, _, client in self.turns:
+            yield self._items[client].peekitem(served[client])[1]
+            served[client] += 1
+
     def remove(self, item: T, number: int, served: bool) -> None:
         """A request that leaves unserved costs its client the last turn, not the next."""
         client = item.client
@@ -110,6 +116,11 @@ class FairQueue(Generic[T]):
 
     def remove(self, item: T) -> None:
         self._remove(item, served=False)
+
+    def in_order(self) -> Iterator[T]:
+        """As `position` counts them."""
+        for priority in sorted(self._levels, reverse=True):
+            yield from self._levels[priority].in_order()
 
     def position(self, item: T) -> int:
         """1 is next."""

@@ -1,5 +1,6 @@
 """Gives the slots of scarce workers to the requests that wait for them."""
 
+import itertools
 import math
 
 from twisted.internet.interfaces import IReactorTime
@@ -35,6 +36,19 @@ class Scheduler(WaitQueue):
         cap = self._roster.settings.dispatch.per_worker_concurrency or 1
         slots = max(len(self._roster.online), 1) * cap
         return math.ceil(position / slots) * (self.job_seconds or UNMEASURED_JOB_SECONDS)
+
+    def likely_next(self, worker: Worker) -> Ticket | None:
+        """If the busy workers come free in the order that their usual times suggest."""
+        now = self._clock.seconds()
+
+        def free_at(one: Worker) -> float:
+            ends = (job.started + (one.job_seconds(job.route, now) or 0) for job in one.leases)
+            return min(ends, default=math.inf)
+
+        own = free_at(worker)
+        sooner = sum(free_at(one) < own and not one.slots.stuck for one in self._roster.online)
+        waiting = itertools.chain(self._ahead, self._queued.in_order())
+        return next(itertools.islice(waiting, sooner, None), None)
 
     def estimate(self, route: str) -> Estimate:
         dispatch = self._roster.settings.dispatch

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from hairproxy.errors import GatewayError
+from hairproxy.exchange import Exchange
 
 _numbers = itertools.count()
 
@@ -19,6 +20,8 @@ class Ticket:
     not_before = 0.0
     # The URL of a worker that already has it. It goes to no other while that one may be alive.
     running_at: str | None = None
+    # For a driver that looks ahead. The queue never reads it.
+    exchange: Exchange | None = None
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
@@ -12,7 +12,6 @@ from twisted.web import http, server
 from hairproxy.cancellation import Reason
 from hairproxy.errors import Cause, GatewayError, internal_error
 from hairproxy.exchange import Exchange, Reply
-from hairproxy.http.body import ReplyBody
 from hairproxy.http.channel import Channel
 from hairproxy.http.failures import CallFailed
 from hairproxy.http.parsing import Unframed
@@ -23,6 +22,16 @@ from hairproxy.streams import CHUNK_BYTES, Stream, as_stream, chunk_bytes
 
 if TYPE_CHECKING:
     from hairproxy.api.site import GatewaySite
+
+
+@runtime_checkable
+class Tunnel(Protocol):
+    """The body of a 101, which also takes what the client sends."""
+
+    def write(self, data: bytes, /) -> Awaitable[None] | None:
+        """What is returned must be waited for before the next call."""
+
+    def close(self) -> None: ...
 
 
 @lru_cache(1)
@@ -117,7 +126,7 @@ class Responder(server.Request):
             wire.write(self._head(reply, body.length, True))
             if reply.source is not None:
                 exchange.cancellation.listen(reply.source.close)
-            if isinstance(body, ReplyBody) and reply.status == 101:
+            if reply.status == 101 and isinstance(body, Tunnel):
                 spawn(self._tunnel_up(body))
             if isinstance(body, FileStream) and body.stored.descriptor and not wire.secure:
                 await self._send_file(body, body.stored.descriptor)
@@ -158,7 +167,7 @@ class Responder(server.Request):
         if not framed:
             self._channel.wire.abort()
 
-    async def _tunnel_up(self, tunnel: ReplyBody) -> None:
+    async def _tunnel_up(self, tunnel: Tunnel) -> None:
         try:
             while piece := await self._channel.read_body(Unframed(), CHUNK_BYTES, None):
                 if writing := tunnel.write(piece):

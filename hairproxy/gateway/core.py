@@ -7,6 +7,8 @@ from twisted.internet.defer import DeferredLock
 
 from hairproxy.auth.keys import KeyRing, fetch_key_set, needs_fetch
 from hairproxy.auth.tokens import Verifier
+from hairproxy.comfyui.driver import ComfyWorkers
+from hairproxy.comfyui.server import PooledServer
 from hairproxy.config import checks
 from hairproxy.config.schema import Config, as_list
 from hairproxy.config.values import ConfigError
@@ -25,6 +27,7 @@ from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.files import JobFiles
 from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.runner import Runner
+from hairproxy.jobs.webhooks.sender import Sender
 from hairproxy.observe.history import SAMPLE_SECONDS
 from hairproxy.observe.recorder import Recorder
 from hairproxy.routing import RouteTable
@@ -67,6 +70,24 @@ class Gateway:
         self.keys = KeyRing(reactor)
         self.circuits: dict[str, Circuit] = {}
         self.jobs = self._job_api(config) if config.jobs else None
+        self.webhooks = None if self.jobs is None else Sender(reactor, self.jobs)
+        self.comfy_workers = ComfyWorkers(
+            reactor, lambda: self.config, self.feed, self.image_store, self.replies
+        )
+        self.comfy_server = (
+            None
+            if self.jobs is None
+            else PooledServer(
+                reactor,
+                lambda: self.config,
+                self.jobs,
+                self.feed,
+                self.image_store,
+                self.uploads,
+                self.threads,
+                self.deployment.link,
+            )
+        )
         self._path = path
         self._accesses: dict[str, Access] = {}
         self.readiness = Readiness(reactor, self.registry, self._accesses)
@@ -123,6 +144,10 @@ class Gateway:
             self.deployment.prepare()
             if self.jobs is not None:
                 self.jobs.runner.start()
+            if self.webhooks is not None:
+                self.webhooks.start()
+            if self.comfy_server is not None:
+                self.comfy_server.start()
         except OSError as error:
             raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
         if self.config.admin is not None:
@@ -131,6 +156,11 @@ class Gateway:
     async def stop(self) -> None:
         for part in (self._sampler, self.registry, self.image_store, self.keys):
             part.stop()
+        self.comfy_workers.stop()
+        if self.comfy_server is not None:
+            await self.comfy_server.stop()
+        if self.webhooks is not None:
+            await self.webhooks.stop()
         if self.jobs is not None:
             await self.jobs.runner.stop()
         await self.deployment.stop()
@@ -172,9 +202,12 @@ class Gateway:
         self.verifier = Verifier(config.jwt, self.keys, roles) if config.jwt else None
         if self.jobs is not None:
             self.jobs.runner.files.store.min_free_bytes = config.images.min_free_bytes
+        if self.webhooks is not None:
+            self.webhooks.configure(self.links, plan.webhook_trust)
         self._accesses.clear()
         for name, upstream in config.upstreams.items():
             self._accesses[name] = Access(self.reactor, upstream, plan.trusts.get(upstream.tls))
+        self.comfy_workers.configure(self._accesses.values())
         self.registry.apply(config.upstreams)
         link = self.deployment.link
         pipeline = Pipeline(
@@ -194,6 +227,9 @@ class Gateway:
             self.jobs,
             self.image_store,
             self.links,
+            plan.workflows,
+            self.comfy_workers,
+            self.comfy_server,
         )
         self.routes = RouteTable(config, pipeline.chain)
         self.forwarder.reroute()

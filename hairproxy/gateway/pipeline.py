@@ -11,10 +11,15 @@ from typing import NamedTuple
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.auth.tokens import Verifier
+from hairproxy.comfyui.driver import ComfyWorkers
+from hairproxy.comfyui.endpoint import fill_workflow
+from hairproxy.comfyui.server import PooledServer
+from hairproxy.comfyui.workflow import SavedWorkflow
 from hairproxy.config.schema import Config, RateLimit, Route, as_list
 from hairproxy.drivers.access import Access
 from hairproxy.drivers.headers import Translation
 from hairproxy.drivers.http import HttpDriver
+from hairproxy.drivers.run import Driver
 from hairproxy.errors import GatewayError
 from hairproxy.exchange import Handler
 from hairproxy.forwarding.forwarder import Destination, Forwarder
@@ -61,6 +66,9 @@ class Pipeline:
     jobs: JobApi | None
     images: ImageStore
     links: Links
+    workflows: dict[str, SavedWorkflow]
+    comfy_workers: ComfyWorkers
+    comfy_server: PooledServer | None
 
     def chain(self, route: Route, stripped: bytes) -> Chain:
         config, pool = self.config, self.pools[route.upstream]
@@ -69,6 +77,13 @@ class Pipeline:
             handler = break_circuit(circuit, self.clock, handler)
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
+        comfyui = pool.settings.kind == "comfyui"
+        if route.workflow is not None:
+            workflow = self.workflows[route_name(route)]
+            handler = fill_workflow(workflow, self.uploads, self.threads, handler)
+        elif comfyui:
+            assert self.comfy_server is not None
+            handler = self.comfy_server.handler(route, stripped, pool, self.accesses[pool.name])
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
         handler = receive_body(self.uploads, limit, handler)
         handler = self._limited(route, "user", handler)
@@ -78,11 +93,28 @@ class Pipeline:
             handler = token_from_query(handler)
         handler = self._limited(route, "address", handler)
         tunnels = not pool.capped if route.websocket is None else route.websocket
+        tunnels = route.workflow is None if comfyui else tunnels
         return Chain(handler, self._destination(route, stripped), tunnels)
 
     def _destination(self, route: Route, stripped: bytes) -> Destination:
+        pool, circuit = self.pools[route.upstream], self.circuits.get(route.upstream)
+        driver: Driver
+        if pool.settings.kind == "comfyui":
+            driver = self.comfy_workers.driver(self.accesses[pool.name])
+        else:
+            driver = self._http_driver(route, stripped)
+        stores_images = bool(route.offload) or pool.settings.kind == "comfyui"
+
+        def obstacle() -> GatewayError | None:
+            return self.images.files.obstacle() if stores_images else None
+
+        def job_obstacle() -> GatewayError | None:
+            return obstacle() or (circuit.obstacle(self.clock.seconds()) if circuit else None)
+
+        return Destination(pool, driver, route.priority, obstacle, job_obstacle)
+
+    def _http_driver(self, route: Route, stripped: bytes) -> HttpDriver:
         config, access = self.config, self.accesses[route.upstream]
-        circuit = self.circuits.get(route.upstream)
         offload = Offload(
             self.clock,
             _rules(route),
@@ -95,14 +127,7 @@ class Pipeline:
         origin = config.public_base_url.origin.encode() if config.public_base_url else None
         translation = Translation(access.settings, stripped, offload.rewrites, origin)
         tunnel_seconds = config.limits.tunnel_idle_seconds
-        driver = HttpDriver(access, translation, offload, self.replies, tunnel_seconds)
-
-        def job_obstacle() -> GatewayError | None:
-            rested = circuit.obstacle(self.clock.seconds()) if circuit else None
-            return offload.obstacle() or rested
-
-        pool = self.pools[route.upstream]
-        return Destination(pool, driver, route.priority, offload.obstacle, job_obstacle)
+        return HttpDriver(access, translation, offload, self.replies, tunnel_seconds)
 
     def _limited(self, route: Route, by: str, following: Handler) -> Handler:
         if isinstance(route.rate_limit, RateLimit):

@@ -8,6 +8,7 @@ from pathlib import Path
 from OpenSSL import SSL
 
 from hairproxy.auth.keys import Key, key_set_trust, read_key_file
+from hairproxy.comfyui.workflow import SavedWorkflow, load_workflows
 from hairproxy.config.load import load
 from hairproxy.config.schema import Config, Tls, as_list
 from hairproxy.config.values import ConfigError
@@ -34,6 +35,9 @@ class Plan:
     public: list[tuple[Endpoint, SSL.Context | None]]
     admin: list[tuple[Endpoint, SSL.Context | None]]
     trusts: dict[Tls, ClientTls]
+    # By the name of each route that has one.
+    workflows: dict[str, SavedWorkflow]
+    webhook_trust: ClientTls | None
     key_set_trust: ClientTls | None
     # For a key set, None until it has been fetched.
     keys: list[Key] | None
@@ -62,9 +66,21 @@ def prepare(path: Path) -> Plan:
         public,
         admin,
         trusts,
+        load_workflows(config),
+        _webhook_trust(config),
         key_set_trust(jwt) if jwt else None,
         read_key_file(jwt.public_key_file, jwt.algorithms) if jwt and jwt.public_key_file else None,
     )
+
+
+def _webhook_trust(config: Config) -> ClientTls | None:
+    webhooks = config.jobs.webhooks if config.jobs else None
+    if webhooks is None or all(origin.scheme == "http" for origin in webhooks.origins):
+        return None
+    try:
+        return ClientTls(webhooks.tls)
+    except ConfigError as error:
+        raise ConfigError(f"jobs.webhooks.tls: {error}") from None
 
 
 def _listeners(key: str, descriptions: list[str]) -> Iterator[tuple[Endpoint, SSL.Context | None]]:

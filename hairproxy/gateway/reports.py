@@ -7,6 +7,7 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 
 from hairproxy.exchange import Reply
 from hairproxy.gateway.core import Gateway
+from hairproxy.jobs.webhooks.sender import RESULTS
 from hairproxy.observe.metrics import CONTENT_TYPE
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.view import FleetView, leases_on
@@ -39,7 +40,7 @@ async def readiness(gateway: Gateway) -> Reply:
         parts["redis"] = link.up
     if gateway.jobs is not None:
         parts["job_store"] = gateway.jobs.runner.takes_jobs
-    if any(route.offload for route in gateway.config.routes):
+    if gateway.config.stores_images:
         parts["image_store"] = gateway.image_store.files.trouble is None
     body = {
         "ready": ready,
@@ -105,6 +106,11 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
     if gateway.jobs is not None:
         up = gateway.jobs.runner.takes_jobs
         yield _family("job_store_up", "1 if jobs can be stored.", "", [(up,)])
+    webhooks = gateway.webhooks
+    attempts = (webhooks.counts if webhooks else dict.fromkeys(RESULTS, 0)).items()
+    yield _family("webhook_attempts_total", "Attempts to send a webhook.", "result", attempts)
+    pending = webhooks.pending if webhooks else 0
+    yield _family("webhooks_pending", "Webhooks that are still owed.", "", [(pending,)])
     if (link := gateway.deployment.link) is not None:
         yield _family("redis_up", "1 if Redis answers.", "", [(link.up,)])
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import Limits
-from hairproxy.errors import GatewayError
 from hairproxy.exchange import Answer, Exchange, Link, Reply
 from hairproxy.headers import Fields
 from hairproxy.images.budget import TextBudget
@@ -48,9 +47,6 @@ class Offload:
     @property
     def rewrites(self) -> bool:
         return bool(self.rules.rules)
-
-    def obstacle(self) -> GatewayError | None:
-        return self.images.files.obstacle() if self.rewrites else None
 
     async def read(
         self, exchange: Exchange, reply: Reply, body: Stream, fields: Fields, whole: bool

@@ -1,6 +1,5 @@
 """Serves stored images."""
 
-import re
 import time
 from typing import Any
 
@@ -11,10 +10,9 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway.core import Gateway
 from hairproxy.images import names
-from hairproxy.storage.asyncstore import FileStream
+from hairproxy.storage.ranges import narrow
 
 CACHE_SECONDS = 86400
-_ONE_RANGE = re.compile(rb"bytes=\s*(\d{0,18})-(\d{0,18})", re.IGNORECASE)
 
 
 class ImageFile(static.File):
@@ -65,28 +63,9 @@ class ImageFile(static.File):
             (b"Accept-Ranges", b"bytes"),
         )
         unchanged = exchange.fields.get(b"if-range", tag) in (tag, modified)
-        if unchanged and (part := _narrow(body, exchange.fields.get(b"range", b""))):
+        if unchanged and (part := narrow(body, exchange.fields.get(b"range", b""))):
             return Reply(206, [*headers, (b"Content-Range", part)], body)
         return Reply(200, headers, body)
-
-
-def _narrow(body: FileStream, asked: bytes) -> bytes | None:
-    """Apply a Range header, and return the Content-Range. Any but one plain range is ignored."""
-    size = body.stored.size
-    found = _ONE_RANGE.fullmatch(asked)
-    if found is None or not any(found.groups()):
-        return None
-    first, last = found.groups()
-    if first and last and int(last) < int(first):
-        return None
-    start = int(first) if first else max(size - int(last), 0)
-    end = min(int(last) + 1, size) if first and last else size
-    if start >= end:
-        body.close()
-        whole = ((b"Content-Range", b"bytes */%d" % size),)
-        raise GatewayError(Cause.BAD_RANGE, "the range is outside the file", None, whole)
-    body.narrow(start, end)
-    return b"bytes %d-%d/%d" % (start, end - 1, size)
 
 
 def _no_such_image() -> GatewayError:

@@ -38,6 +38,7 @@ from hairproxy.scheduling.pool import Pool
 from hairproxy.spool import Spool
 from hairproxy.storage.cleanup import sweep
 from hairproxy.storage.index import Index, SqliteIndex
+from hairproxy.storage.ranges import narrow
 
 if TYPE_CHECKING:
     from hairproxy.fleet.link import RedisLink
@@ -162,7 +163,11 @@ class PooledServer:
             (b"X-Content-Type-Options", b"nosniff"),
             # One URL is another file for each caller, and after each upload.
             (b"Cache-Control", b"no-store"),
+            (b"Accept-Ranges", b"bytes"),
         ]
+        fields = call.exchange.fields
+        if b"if-range" not in fields and (part := narrow(body, fields.get(b"range", b""))):
+            return Reply(206, [*headers, (b"Content-Range", part)], body)
         return Reply(200, headers, body)
 
     async def _upload(self, call: Call) -> Reply:

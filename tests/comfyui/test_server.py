@@ -39,6 +39,11 @@ class Prompting(SharedGateway):
         self.assertEqual(self.ann.get(f"/history/{prompt_id}")[prompt_id]["outputs"], {"2": output})
         self.assertEqual(color_of(self.ann.view(**output["images"][0]).content), 7)
 
+    def test_view_gives_a_range_as_a_video_player_asks(self):
+        file = self.ann.output(self.ann.submit(picture()))
+        part = self.ann.call("GET", "/view", {"Range": "bytes=1-3"}, params=file)
+        self.assertEqual((part.status_code, part.content), (206, b"PNG"))
+
     def test_a_history_entry_has_the_prompt_but_not_its_secrets(self):
         extra = {"api_key_comfy_org": "secret", "note": 1}
         entry = self.ann.entry(self.ann.submit(picture(), client_id="c", extra_data=extra))

@@ -21,12 +21,14 @@ from hairproxy.gateway.core import Gateway
 from hairproxy.images import names
 from hairproxy.jobs import prefer, record
 from hairproxy.jobs.api import JobApi, no_such_job
-from hairproxy.jobs.events import events_reply
+from hairproxy.jobs.events import CONTENT_TYPE, come_back_later, events_reply
+from hairproxy.jobs.watch import Watches
 from hairproxy.jobs.webhooks import address
 from hairproxy.routing import readings
 from hairproxy.trace import begin_trace
 
 READ = (b"GET", b"HEAD")
+EVENTS = f"{record.URL_PREFIX}<id>/events"
 # Proxies and CDNs that set none of the usual forwarding headers set one of these.
 _RELAYED = (*FORWARDING_PREFIXES, b"via", b"cf-connecting-ip", b"true-client-ip", b"x-client-ip")
 
@@ -55,6 +57,7 @@ class PublicSite(GatewaySite):
         app.route("/metrics")(self.metrics)
         app.route(f"{names.URL_PREFIX}<rest:name>")(self.image)
         if gateway.jobs is not None:
+            self._watches = Watches(gateway.jobs, gateway.feed)
             app.route(f"{record.URL_PREFIX}<job:job_id>")(self.job)
             app.route(f"{record.URL_PREFIX}<job:job_id>/result")(self.job_result)
             app.route(f"{record.URL_PREFIX}<job:job_id>/events")(self.job_events)
@@ -100,9 +103,16 @@ class PublicSite(GatewaySite):
         return await jobs.result(request.exchange, job)
 
     async def job_events(self, request: Responder, job_id: str) -> Reply:
-        _own_path(request, f"{record.URL_PREFIX}<id>/events", b"GET")
-        jobs, job = await self._visible_job(request.exchange, job_id, lambda job: job.events_key)
-        return events_reply(jobs, self.gateway.feed, request.exchange, job)
+        _own_path(request, EVENTS, b"GET")
+        exchange = request.exchange
+        try:
+            _, job = await self._visible_job(exchange, job_id, lambda job: job.events_key)
+            return await events_reply(self._watches, exchange, job)
+        except GatewayError as error:
+            if error.cause.status != 503 or exchange.fields.get(b"accept") != CONTENT_TYPE:
+                raise
+            exchange.record.outcome = error.cause.label
+            return come_back_later()
 
     async def _visible_job(
         self, exchange: Exchange, job_id: str, key_of: KeyOf = lambda _: None
@@ -119,7 +129,7 @@ class PublicSite(GatewaySite):
             identity = verifier.remembered(authorization) or await verifier.verify(authorization)
             if identity.user != job.user:
                 raise no_such_job()
-        if exchange.request.method in READ:
+        if exchange.request.method in READ and exchange.request.route != EVENTS:
             job = await jobs.wait(exchange, job, prefer.parse(exchange).wait_seconds)
         return jobs, job
 
@@ -147,6 +157,14 @@ class PublicSite(GatewaySite):
             request.answer(preflight)
         else:
             self.resource.render(request)
+
+    def wind_down(self) -> None:
+        super().wind_down()
+        # Event streams end by themselves, but not one whose client has stopped reading.
+        for channel in list(self.channels):
+            following = channel.exchange is not None and channel.exchange.request.route == EVENTS
+            if following and channel.wire.backlog:
+                channel.wire.abort()
 
     def refusal(self, exchange: Exchange, error: GatewayError) -> Reply:
         config = self.gateway.config

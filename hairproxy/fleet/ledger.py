@@ -73,8 +73,11 @@ class RedisLedger:
     async def expire(self, now: float) -> list[Job]:
         return [decode(record) for record in await self._link.run("jobs", "expire", now)]
 
-    async def position(self, job: Job) -> int:
-        return int(await self._with_job("position", job))
+    async def positions(self, jobs: list[Job]) -> list[int | None]:
+        # One text each way: the client library spends more on an item than Redis does.
+        asked = msgspec.json.encode([(job.upstream, job.id) for job in jobs])
+        places = await self._link.run("jobs", "positions", asked)
+        return [int(place) or None for place in places.split()]
 
     async def claim_webhooks(self, sending: list[Duty], room: Room) -> Claimed:
         asked = msgspec.json.encode({"sending": sending, **room._asdict()})

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +13,7 @@ from hairproxy.jobs.files import Missing
 from hairproxy.jobs.lifecycle import Step
 from hairproxy.jobs.record import URL_PREFIX, Job
 from hairproxy.jobs.runner import Runner
-from hairproxy.runtime import Signal
+from hairproxy.runtime import Event, Signal
 
 # A waiter also looks for itself this often, in case word of a change was lost.
 RECHECK_SECONDS = 3
@@ -20,6 +21,14 @@ MAX_RETRY_AFTER_SECONDS = 30
 # How long a caller is kept waiting to learn whether a worker has taken a job that it was offered.
 OFFER_SECONDS = 0.3
 CANCEL_SECONDS = 5
+
+
+class Standing(NamedTuple):
+    """The part of a status whose change is news. The estimate changes all the time."""
+
+    status: str
+    position: int | None
+    progress: float | None
 
 
 class JobStatus(msgspec.Struct):
@@ -36,31 +45,32 @@ class JobApi:
         self.runner = runner
         self._config = config
         self._clock = runner.clock
-        # For each job, who waits for its end, and whether they want to hear of its progress too.
-        self._watchers: dict[str, dict[Signal, bool]] = {}
+        self.winding_down: Event[[]] = Event()
+        # For each job, who waits for its end.
+        self._watchers: dict[str, set[Signal]] = {}
         runner.ledger.changed.listen(self._changed)
-        runner.progress.changed.listen(self._changed)
 
-    def _changed(self, job_id: str, status: str = "running") -> None:
-        for signal, progress in list(self._watchers.get(job_id, {}).items()):
-            if progress or status not in ("queued", "running"):
+    def _changed(self, job_id: str, status: str) -> None:
+        if status not in ("queued", "running"):
+            for signal in list(self._watchers.get(job_id, ())):
                 signal.fire()
 
     @contextlib.contextmanager
-    def watching(self, job_id: str, signal: Signal, progress: bool = False) -> Iterator[None]:
+    def watching(self, job_id: str, signal: Signal) -> Iterator[None]:
         """Start to wait on the signal before looking at the job, so that no change is missed."""
-        watchers = self._watchers.setdefault(job_id, {})
-        watchers[signal] = progress
+        watchers = self._watchers.setdefault(job_id, set())
+        watchers.add(signal)
         try:
             yield
         finally:
             signal.fire()
-            del watchers[signal]
+            watchers.remove(signal)
             if not watchers:
                 del self._watchers[job_id]
 
     def wind_down(self) -> None:
         self.runner.wind_down()
+        self.winding_down.fire()
         for job_id in list(self._watchers):
             self._changed(job_id, "stopping")
 
@@ -105,22 +115,44 @@ class JobApi:
     def keyed_url(self, job: Job, origin: bytes, part: str, key: str | None) -> str:
         return f"{self.url(job, origin)}/{part}" + (f"?key={key}" if key else "")
 
-    async def describe(self, job: Job, origin: bytes) -> JobStatus:
-        position = eta = None
+    def standing(self, job: Job, place: int | None) -> Standing:
+        """What this instance knows of its own job is newer than the ledger's `job` and `place`."""
         opened = None if job.finished else self.runner.open.get(job.id)
         status = job.status if opened is None else opened.lifecycle.status
         if status == "queued":
-            position = opened.delivery.position if opened and opened.delivery else None
-            position = position or await self.runner.ledger.position(job)
+            own = opened.delivery.position if opened and opened.delivery else None
+            return Standing(status, own or place, None)
+        progress = self.runner.progress.of(job.id) if status == "running" else None
+        return Standing(status, None, progress)
+
+    def knows_standing(self, job: Job) -> bool:
+        """Whether the ledger could add nothing."""
+        if job.id not in self.runner.open:
+            return job.finished
+        status, position, _ = self.standing(job, None)
+        return status != "queued" or position is not None
+
+    async def place(self, job: Job) -> int | None:
+        """A queued job's position by the ledger, unless this instance knows better."""
+        if self.standing(job, None) != ("queued", None, None):
+            return None
+        (position,) = await self.runner.ledger.positions([job])
+        return position or 1  # It has left the queue this moment.
+
+    def status_of(self, job: Job, standing: Standing, origin: bytes) -> JobStatus:
+        status, position, progress = standing
+        eta = None
         if not job.finished and (destination := self.runner.forwarder.find(job.request)):
-            scheduler = destination.pool.scheduler
+            scheduler, opened = destination.pool.scheduler, self.runner.open.get(job.id)
             eta = scheduler.expected_wait(1) + scheduler.expected_wait(position or 0)
             if opened is not None and opened.started_at is not None:
                 eta = max(eta - (self._clock.seconds() - opened.started_at), 0)
             eta = round(eta, 1)
-        progress = self.runner.progress.of(job.id) if status == "running" else None
         events = self.keyed_url(job, origin, "events", job.events_key)
         return JobStatus(job.id, status, position, eta, progress, events)
+
+    async def describe(self, job: Job, origin: bytes) -> JobStatus:
+        return self.status_of(job, self.standing(job, await self.place(job)), origin)
 
     async def status(self, exchange: Exchange, job: Job, http_status: int = 200) -> Reply:
         status = await self.describe(job, exchange.request.origin)

@@ -5,91 +5,80 @@ to the latest.
 """
 
 import msgspec
-from msgspec.structs import replace
 
-from hairproxy.errors import GatewayError
 from hairproxy.exchange import Exchange, Reply
-from hairproxy.feed import Feed
-from hairproxy.jobs.api import JobApi, JobStatus
-from hairproxy.jobs.progress import preview_topic
+from hairproxy.jobs.api import Standing
 from hairproxy.jobs.record import Job
+from hairproxy.jobs.watch import Watches
 from hairproxy.runtime import Signal
-from hairproxy.streams import CHUNK_BYTES
+from hairproxy.streams import CHUNK_BYTES, Whole
 
-# Nobody announces that a queue has moved. A job far back in one is looked at less often.
-NEAR_POSITION, NEAR_SECONDS, FAR_SECONDS = 20, 0.25, 2
 KEEP_ALIVE_SECONDS = 15
 LAST_ID = b"end"
+CONTENT_TYPE = b"text/event-stream"
 
 _HEADERS = (
-    (b"Content-Type", b"text/event-stream"),
+    (b"Content-Type", CONTENT_TYPE),
     (b"Cache-Control", b"no-store"),
     (b"X-Accel-Buffering", b"no"),
 )
 
 
-def events_reply(jobs: JobApi, feed: Feed, exchange: Exchange, job: Job) -> Reply:
+async def events_reply(watches: Watches, exchange: Exchange, job: Job) -> Reply:
     # EventSource connects again whenever a stream ends, until it is answered 204.
     if job.finished and exchange.fields.get(b"last-event-id") == LAST_ID:
         return Reply(204, [])
-    reply = Reply(200, list(_HEADERS), events := _Events(jobs, feed, job, exchange.request.origin))
+    events = _Events(watches, job, await watches.jobs.place(job), exchange.request.origin)
+    reply = Reply(200, list(_HEADERS), events)
     reply.source = events
     return reply
+
+
+def come_back_later() -> Reply:
+    """EventSource gives up for good on a 503, but comes back after a stream that ends."""
+    return Reply(200, list(_HEADERS), b": the job's status is out of reach at present\n\n")
 
 
 class _Events:
     length = None
 
-    def __init__(self, jobs: JobApi, feed: Feed, job: Job, origin: bytes) -> None:
-        self._jobs = jobs
-        self._feed = feed
-        self._job = job
+    def __init__(self, watches: Watches, job: Job, place: int | None, origin: bytes) -> None:
+        self._watches = watches
         self._origin = origin
-        self._clock = jobs.runner.clock
-        self._news = Signal(self._clock)
-        self._sent: JobStatus | None = None
-        self._preview: bytes | None = None
-        self._open = True
-        feed.listen(preview_topic(job.id), self._previewed)
-
-    def _previewed(self, uri: bytes) -> None:
-        self._preview = uri
-        self._news.fire()
+        self._news = Signal(watches.jobs.runner.clock)
+        self._watch = watches.join(job, place, self._news.fire)
+        self._unsent = Whole(b"")
+        self._standing: Standing | None = None
+        self._preview = self._unsent_preview = b""
+        self._ended = self._closed = False
 
     async def read(self, size: int = CHUNK_BYTES) -> bytes:
-        quiet_until = self._clock.seconds() + KEEP_ALIVE_SECONDS
-        while self._open and not self._jobs.runner.stopping:
-            near = self._sent is None or (self._sent.position or 0) <= NEAR_POSITION
-            with self._jobs.watching(self._job.id, self._news, progress=True):
-                news = self._news.wait(NEAR_SECONDS if near else FAR_SECONDS)
-                if text := await self._changes():
-                    return text
-                if self._clock.seconds() >= quiet_until:
-                    return b":\n\n"
-                await news
-        return b""
+        # A preview goes out in pieces, so that its readers do not each hold a copy.
+        while not (piece := await self._unsent.read(size)):
+            if self._unsent_preview:
+                self._unsent, self._unsent_preview = Whole(self._unsent_preview), b""
+            elif self._ended or self._watch.gone or self._watches.jobs.runner.stopping:
+                break
+            elif not self._catch_up() and not await self._news.wait(KEEP_ALIVE_SECONDS):
+                return b":\n\n"
+        return piece
 
-    async def _changes(self) -> bytes:
-        text, preview, self._preview = b"", self._preview, None
-        if preview is not None:
-            text = b"event: preview\ndata: %b\n\n" % preview
-        try:
-            # Until it ends, what this instance knows of its own job is newer than the ledger.
-            if self._job.id not in self._jobs.runner.open:
-                self._job = await self._jobs.get(self._job.id)
-            status = await self._jobs.describe(self._job, self._origin)
-        except GatewayError as error:
-            self._open &= error.cause.status == 503  # A store that is away may come back.
-            return text
-        # The estimate changes all the time, and is no news by itself.
-        if self._sent is None or replace(status, eta_seconds=self._sent.eta_seconds) != self._sent:
-            self._sent = status
-            self._open &= not self._job.finished
-            event_id = LAST_ID if self._job.finished else status.status.encode()
-            text += b"id: %b\nevent: status\ndata: %b\n\n" % (event_id, msgspec.json.encode(status))
-        return text
+    def _catch_up(self) -> bool:
+        """Line up the latest status and the latest preview. Return whether either is news."""
+        watch, jobs = self._watch, self._watches.jobs
+        before, self._standing = self._standing, watch.standing
+        if self._standing != before:
+            self._ended = watch.job.finished
+            event_id = LAST_ID if self._ended else self._standing.status.encode()
+            data = msgspec.json.encode(jobs.status_of(watch.job, self._standing, self._origin))
+            self._unsent = Whole(b"id: %b\nevent: status\ndata: %b\n\n" % (event_id, data))
+        if self._standing.status == "running" and watch.preview is not self._preview:
+            self._unsent_preview = self._preview = watch.preview
+        return self._standing != before or bool(self._unsent_preview)
 
     def close(self) -> None:
-        self._open = False
-        self._feed.ignore(preview_topic(self._job.id), self._previewed)
-        self._news.fire()
+        self._ended = True
+        if not self._closed:
+            self._closed = True
+            self._watches.leave(self._watch, self._news.fire)
+            self._news.fire()

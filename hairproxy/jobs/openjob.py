@@ -58,7 +58,8 @@ class OpenJob:
     def apply(self, change: Change, end: Job | None = None) -> bool:
         if not self.lifecycle.apply(change, end):
             return False
-        if self.lifecycle.step in (Step.QUEUED, Step.CLOSED):
+        # Also as a run starts: the one before may have died with its instance.
+        if self.lifecycle.step is not Step.ENDING:
             self._holder.progress.report(self.id, None)
         if self.lifecycle.step is Step.CLOSED:
             self._holder.closed(self, saved=change is Change.SAVED)

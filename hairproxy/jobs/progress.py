@@ -1,5 +1,8 @@
 """How far running jobs have come, on whichever instance they run."""
 
+import re
+from collections.abc import Iterable
+
 import pybase64
 
 from hairproxy.feed import Feed
@@ -8,6 +11,9 @@ from hairproxy.runtime import Event
 PROGRESS_TOPIC = "progress"
 JOBS_KEPT = 10_000
 MAX_PREVIEW_BYTES = 2 << 20
+
+# It is the worker's, and goes into a line of an event.
+_PICTURE = re.compile(rb"image/[\w.+-]+")
 
 
 def preview_topic(job_id: str) -> str:
@@ -28,10 +34,19 @@ class Progress:
         """None says that the run is over."""
         fraction = None if fraction is None else round(min(max(fraction, 0), 1), 3)
         if fraction != self.of(job_id):
-            self._feed.publish(PROGRESS_TOPIC, f"{job_id} {fraction}".encode())
+            self._publish(job_id, fraction)
+
+    def repeat(self, job_ids: Iterable[str]) -> None:
+        """For an instance that has only just joined, or has missed the word."""
+        for job_id in job_ids:
+            if (fraction := self.of(job_id)) is not None:
+                self._publish(job_id, fraction)
+
+    def _publish(self, job_id: str, fraction: float | None) -> None:
+        self._feed.publish(PROGRESS_TOPIC, f"{job_id} {fraction}".encode())
 
     def show(self, job_id: str, content_type: bytes, picture: bytes) -> None:
-        if len(picture) <= MAX_PREVIEW_BYTES:
+        if len(picture) <= MAX_PREVIEW_BYTES and _PICTURE.fullmatch(content_type):
             uri = b"data:%b;base64,%b" % (content_type, pybase64.b64encode(picture))
             self._feed.publish(preview_topic(job_id), uri)
 

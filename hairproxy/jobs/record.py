@@ -169,8 +169,8 @@ class Ledger(Protocol):
     async def expire(self, now: float) -> list[Job]:
         """Remove some jobs that have been kept long enough, and return them."""
 
-    async def position(self, job: Job) -> int:
-        """The place of a queued job among those of its upstream, by age."""
+    async def positions(self, jobs: list[Job]) -> list[int | None]:
+        """The place of each among the queued jobs of its upstream, by age, if it is one of them."""
 
     async def claim_webhooks(self, sending: list[Duty], room: Room) -> Claimed:
         """Take duties that are due, the latest first, so that news does not wait for a backlog.

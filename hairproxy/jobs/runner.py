@@ -14,14 +14,13 @@ from hairproxy.errors import Cause, GatewayError, internal_error
 from hairproxy.exchange import Exchange, Reply, Request
 from hairproxy.forwarding.forwarder import Delivery, Forwarder
 from hairproxy.headers import fields_of, is_credential
-from hairproxy.jobs import prefer, upkeep
+from hairproxy.jobs import intake, upkeep
 from hairproxy.jobs.files import JobFiles, Missing
 from hairproxy.jobs.idempotency import is_final
 from hairproxy.jobs.lifecycle import Change, Step
 from hairproxy.jobs.openjob import RETRY_SECONDS, OpenJob
 from hairproxy.jobs.progress import Progress
-from hairproxy.jobs.record import Job, Ledger, Result, Status, new_id
-from hairproxy.jobs.webhooks import address
+from hairproxy.jobs.record import Job, Ledger, Result, Status
 from hairproxy.runtime import Timer, log, spawn, warn_once
 
 T = TypeVar("T")
@@ -55,6 +54,7 @@ class Runner:
         self._timers = (
             (Timer(clock, self._adopt), TEND_SECONDS),
             (Timer(clock, lambda: upkeep.expire(ledger, files, wall_clock())), TEND_SECONDS),
+            (Timer(clock, lambda: progress.repeat(list(self.open))), TEND_SECONDS),
             (Timer(clock, self._sweep), upkeep.SWEEP_SECONDS),
         )
         ledger.changed.listen(self._changed_elsewhere)
@@ -112,25 +112,9 @@ class Runner:
             raise GatewayError(Cause.NOT_FOUND, "no route matches this path")
         if error := destination.job_obstacle() or self.obstacle():
             raise error
-        headers = [one for one in exchange.request.headers if one[0].lower() != address.HEADER]
-        request = replace(exchange.request, headers=prefer.without_ours(headers))
+        request, upstream = intake.for_worker(exchange.request), destination.pool.name
         credentials = [one for one in request.headers if is_credential(one[0])]
-        job = Job(
-            new_id(),
-            replace(request, headers=[one for one in request.headers if one not in credentials]),
-            destination.pool.name,
-            request.user,
-            bool(exchange.numeric_errors),
-            key,
-            fingerprint,
-            self.wall_clock(),
-            events_key=new_id() if request.user is not None else None,
-            result_key=new_id() if request.user is not None and webhook_url else None,
-            webhook_url=webhook_url,
-            webhook_digest=webhook_url and address.digest(webhook_url),
-            has_credentials=bool(credentials),
-            upload_bytes=exchange.upload.length if exchange.upload else None,
-        )
+        job = intake.new_job(exchange, upstream, key, fingerprint, webhook_url, self.wall_clock())
         with destination.pool.scheduler.promise(request.caller):
             try:
                 await self.files.save_request(job, credentials, exchange.upload)

@@ -1,5 +1,6 @@
 """The ledger and the outbox of a single instance. One thread owns the database."""
 
+import json
 import sqlite3
 import time
 from collections import deque
@@ -160,14 +161,15 @@ class SqliteLedger:
             self._failing = False
         return await self._run(expire)
 
-    async def position(self, job: Job) -> int:
+    async def positions(self, jobs: list[Job]) -> list[int | None]:
         statement = (
-            "SELECT count(*) FROM jobs "
-            "WHERE expires IS NULL AND status = 'queued' AND upstream = ? AND created < ?"
+            "SELECT * FROM (SELECT id, row_number() OVER (PARTITION BY upstream ORDER BY created) "
+            "FROM jobs WHERE expires IS NULL AND status = 'queued') "
+            "WHERE id IN (SELECT value FROM json_each(?))"
         )
-        values = (job.upstream, job.created)
-        ahead: int = await self._run(lambda: self._db.execute(statement, values).fetchone()[0])
-        return ahead + 1
+        ids = [job.id for job in jobs]
+        places = await self._run(lambda: dict(self._db.execute(statement, (json.dumps(ids),))))
+        return [places.get(one) for one in ids]
 
     async def claim_webhooks(self, sending: list[Duty], room: Room) -> Claimed:
         return await self._run(lambda: outbox.claim(self._db, sending, room, time.time()))

@@ -134,5 +134,5 @@ class Ledger:
         # A lost answer would leave files for the hourly sweep, which is not simulated.
         return await self._call(expire) if self._table.mode == "well" else []
 
-    async def position(self, job):
-        return 1
+    async def positions(self, jobs):
+        return [1] * len(jobs)

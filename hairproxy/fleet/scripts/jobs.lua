@@ -133,8 +133,12 @@ elseif action == 'get' then
 elseif action == 'find' then
   return record(redis.call('GET', named(ARGV[4])))
 
-elseif action == 'position' then
-  return redis.call('ZCOUNT', queued(upstream), '-inf', '(' .. created) + 1
+elseif action == 'positions' then
+  local places = {}
+  for index, one in ipairs(cjson.decode(ARGV[4])) do
+    places[index] = (redis.call('ZRANK', queued(one[1]), one[2]) or -1) + 1
+  end
+  return table.concat(places, ' ')
 
 elseif action == 'adopt' then
   local adopted = {}

@@ -1,16 +1,21 @@
 """Webhooks through a real twistd, checked by the specification's own library."""
 
 import base64
+import contextlib
 import json
 import re
+import sqlite3
 import time
 from datetime import datetime
 
+from msgspec.structs import replace
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from hairproxy.jobs.webhooks.pacing import PER_LANE
+from hairproxy.jobs.record import WEBHOOK_SECONDS, decode, encode
+from hairproxy.jobs.webhooks.pacing import PER_LANE, PER_ORIGIN
 from tests.e2e.test_jobs import ASYNC, JobHelpers, echo_as_image
-from tests.support.case import GatewayCase
+from tests.support.case import GROW, GatewayCase
+from tests.support.comfyui_case import ComfyCase, chain, color_of, plain, save
 from tests.support.keys import Authority, bearer, jwt_settings
 from tests.support.processes import until
 from tests.support.servers import Redis
@@ -53,6 +58,7 @@ class WebhookCase(JobHelpers, GatewayCase):
         return calls[count - 1]
 
     def metric(self, name):
+        time.sleep(0.1)  # They are dear to render, and are asked for in loops.
         text = self.http.get("/metrics").text
         return float(re.search(rf"^hairproxy_{re.escape(name)} (.*)", text, re.MULTILINE)[1])
 
@@ -109,17 +115,24 @@ class Contract:
         self.assertEqual(self.http.get(fresh).content, photo)
         until(lambda: self.http.get(job).status_code == 404 and not self.job_files())
 
-    def test_a_path_that_hangs_holds_up_no_other_and_no_stop(self):
+    def test_receivers_that_hang_hold_up_no_other_path_or_origin_and_no_stop(self):
         self.begin(
             lambda call: call.wait_for_close(30) if "hangs" in call.target else call.reply(),
             Call.reply,
         )
+        self.reload(jobs=self.listing(self.receiver, other := self.worker()))
         for number in range(PER_LANE + 4):
-            self.ask(target=f"/hangs?order={number}")
+            self.ask(b"", f"/hangs?order={number}")
         self.received(PER_LANE)
         self.ask()
         self.until_attempts("delivered")
         self.assertEqual(len(self.receiver.calls), PER_LANE + 1)
+        for number in range(PER_ORIGIN - PER_LANE + 4):
+            self.ask(b"", f"/hangs/{number}")
+        self.received(PER_ORIGIN + 1)
+        self.ask(to=other)
+        self.received(at=other)
+        self.assertEqual(len(self.receiver.calls), PER_ORIGIN + 1)
         self.assertEqual(self.gateway.stop(10), 0)
 
 
@@ -162,6 +175,20 @@ class OnSqlite(Contract, WebhookCase):
         )
         shown = [self.gateway.log, self.http.get(job).text, self.http.get("/metrics").text]
         self.assertNotIn("s3cret", "".join([*shown, str(self.gpu.calls[0].headers)]))
+
+    def test_it_is_given_up_after_a_day_or_once_its_job_has_expired(self):
+        self.begin(answering(500))
+        old, expired = (self.ask().removeprefix("/jobs/") for _ in range(2))
+        self.received(2)
+        self.gateway.stop()
+        with contextlib.closing(sqlite3.connect(self.folder / "state/jobs.sqlite3")) as db, db:
+            job = decode(db.execute("SELECT record FROM jobs WHERE id = ?", (old,)).fetchone()[0])
+            record = encode(replace(job, ended=job.ended - WEBHOOK_SECONDS))
+            db.execute("UPDATE jobs SET record = ? WHERE id = ?", (record, old))
+            db.execute("DELETE FROM jobs WHERE id = ?", (expired,))
+        self.gateway.start()
+        self.until_none_is_owed("given_up", 2)
+        self.assertIn("a day has passed; answered 500", self.gateway.log)
 
     def test_a_redirect_is_a_failure_and_retry_after_is_minded(self):
         times = []
@@ -241,6 +268,23 @@ class OnSqlite(Contract, WebhookCase):
         self.assertEqual(self.receiver.calls, [])
         self.reload(jobs=self.listing(self.receiver, tls={"ca_file": authority.file}))
         self.assertEqual(verified(self.received())["type"], "job.done")
+
+
+class OnComfyUi(WebhookCase, ComfyCase):
+    def test_a_workflow_sends_one_and_comfyuis_own_api_does_not(self):
+        self.receiver = self.worker()
+        (self.folder / "flow.json").write_text(json.dumps(graph := chain(plain(), save())))
+        routes = [
+            {"path": GROW, "workflow": {"file": "flow.json", "inputs": {"color": "1.color"}}},
+            {"prefix": "/comfy", "strip_prefix": True},
+        ]
+        self.start_comfy(self.servers(), routes, jobs=self.listing(self.receiver))
+        self.ask(b'{"color": 7}', headers={"Content-Type": "application/json"})
+        (url,) = verified(self.received())["data"]["result"]["urls"]
+        self.assertEqual(color_of(self.http.get(url).content), 7)
+        headers = {**ASYNC, "Webhook-Url": self.receiver.url}
+        reply = self.http.post("/comfy/prompt", json={"prompt": graph}, headers=headers)
+        self.assertIn("makes no jobs", reply.text)
 
 
 class OnRedis(Contract, WebhookCase):

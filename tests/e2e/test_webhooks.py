@@ -75,7 +75,7 @@ class Contract:
         def work(call):
             call.reply(status=500) if call.body == b"bad" else echo_as_image(call)
 
-        self.begin(work=(gate := Gate(work)))
+        self.begin(work=(gate := Gate(work)), dispatch={"retry_on_failure": False})
         photo, began = picture(), time.time()
         done, cancelled, failed = self.ask(photo), self.ask(), self.ask(b"bad")
         self.http.delete(cancelled)

@@ -142,9 +142,10 @@ class PublicSite(GatewaySite):
         exchange.websocket = request.head.wants_websocket and match.handler.tunnels
         if address.HEADER in exchange.fields:
             jobs, pool = self.gateway.config.jobs, match.handler.destination.pool
-            own_protocol = pool.settings.kind == "comfyui" and match.route.workflow is None
-            makes_jobs = pool.capped and not (own_protocol or exchange.websocket)
-            address.check_use(exchange, jobs.webhooks if jobs else None, makes_jobs)
+            # Where there are no jobs it is the upstream's header, like any other.
+            if jobs is not None and pool.capped:
+                own_protocol = pool.settings.kind == "comfyui" and match.route.workflow is None
+                address.check_use(exchange, jobs.webhooks, not (own_protocol or exchange.websocket))
         return match.handler.handle(exchange)
 
     def dispatch(self, request: Responder) -> None:

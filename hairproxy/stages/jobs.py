@@ -13,7 +13,8 @@ from hairproxy.runtime import Threads
 
 def take_jobs(jobs: JobApi, threads: Threads, following: Handler) -> Handler:
     async def take(exchange: Exchange, preference: prefer.Preference, key: str | None) -> Reply:
-        webhook = address.asked_for(exchange, jobs.runner.settings.webhooks)
+        settings = jobs.runner.settings.webhooks
+        webhook = address.asked_for(exchange, settings) if preference.respond_async else None
         content = await fingerprint(exchange, threads) if key else None
         job = await jobs.runner.ledger.find(key) if key else None
         known = job is not None

@@ -142,14 +142,14 @@ class OnSqlite(Contract, WebhookCase):
         capped = {"workers": [self.gpu.url], "dispatch": {"per_worker_concurrency": 1}}
         self.start(
             {
-                "upstreams": {"gpu": capped, "plain": self.gpu.url},
-                "routes": [{"path": f"/{name}", "upstream": name} for name in ("gpu", "plain")],
+                "upstreams": {"gpu": capped},
+                "routes": [{"path": "/gpu", "upstream": "gpu"}],
                 "jobs": self.listing(self.receiver),
             }
         )
 
-        def assert_refused(why, path="/gpu", url=self.receiver.url, headers=ASYNC):
-            reply = self.post(path=path, headers={"Webhook-Url": f"{url}/?s3cret", **headers})
+        def assert_refused(why, url=self.receiver.url, headers=ASYNC):
+            reply = self.post(path="/gpu", headers={"Webhook-Url": f"{url}/?s3cret", **headers})
             self.assertError(reply, 400, "GW_BAD_REQUEST")
             self.assertIn(why, reply.text)
             self.outcome(reply)
@@ -158,10 +158,20 @@ class OnSqlite(Contract, WebhookCase):
         assert_refused("origin", url=self.gpu.url)
         assert_refused("expected one http(s) URL", url="hook")
         assert_refused("respond-async", headers={"Idempotency-Key": "k"})
-        assert_refused("makes no jobs", path="/plain")
         self.reload(jobs={})
         assert_refused("sends no webhooks")
         self.assertEqual(self.gpu.calls + self.receiver.calls, [])
+
+    def test_where_no_job_is_made_the_header_is_the_upstreams_own(self):
+        worker = self.worker()
+        capped = {"workers": [worker.url], "dispatch": {"per_worker_concurrency": 1}}
+        routes = [{"path": f"/{name}", "upstream": name} for name in ("gpu", "plain")]
+        self.start(
+            {"upstreams": {"gpu": capped, "plain": worker.url}, "routes": routes, "jobs": {}}
+        )
+        self.post(path="/plain", headers={"Webhook-Url": "hook", **ASYNC})
+        self.post(path="/gpu", headers={"Webhook-Url": "hook"})
+        self.assertEqual([call.headers["webhook-url"] for call in worker.calls], ["hook"] * 2)
 
     def test_a_410_ends_it_and_only_the_receiver_has_seen_the_url(self):
         self.begin(answering(410))

@@ -22,11 +22,14 @@ _URL = re.compile(
 
 def check_use(exchange: Exchange, settings: Webhooks | None, makes_jobs: bool) -> None:
     """Raise if a request that has the header would wait for a webhook in vain."""
+    wants_job = prefer.parse(exchange).respond_async
     if settings is None:
-        raise _refusal("this gateway sends no webhooks")
+        if wants_job:
+            raise _refusal("this gateway sends no webhooks")
+        return
     if not makes_jobs:
         raise _refusal("this route makes no jobs, so it sends no webhooks")
-    if not prefer.parse(exchange).respond_async:
+    if not wants_job:
         raise _refusal("it needs Prefer: respond-async beside it")
 
 

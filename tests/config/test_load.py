@@ -248,6 +248,7 @@ class Reference(FolderCase):
         ]
         self.assertGreater(len(blocks), 3)
         for block in blocks:
+            block = block.replace('{"env": "WEBHOOK_SECRET"}', f'"whsec_{"A" * 32}"')
             written = json.loads(re.sub(r'\{"(env|file)": "[^"]*"\}', '"redis://127.0.0.1"', block))
             self.assertTrue(
                 parse(written if "upstreams" in written else {**POOL, **written}).routes

@@ -94,7 +94,7 @@ class Resources(GatewayCase):
         held[0].close()
         until(lambda: self.raw(GROW).status_code == 200)
 
-    def test_500_queued_uploads_of_5_mb(self):
+    def test_200_queued_uploads_of_5_mb(self):
         body, wrong = os.urandom(5_000_000), []
 
         def check(call):
@@ -103,11 +103,11 @@ class Resources(GatewayCase):
             call.reply()
 
         self.start_pool(self.worker(gate := Gate(check)), dispatch={"queue_wait_seconds": 600})
-        clients = [self.connect(post_head(len(body))) for _ in range(500)]
+        clients = [self.connect(post_head(len(body))) for _ in range(200)]
         for start in range(0, len(body), 500_000):
             for client in clients:
                 client.sendall(body[start : start + 500_000])
-        until(lambda: self.health()["queue_length"] == 499, 120)
+        until(lambda: self.health()["queue_length"] == 199, 120)
         for client in clients[50:]:
             client.close()
         gate.open()

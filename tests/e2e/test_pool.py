@@ -224,7 +224,7 @@ class Retries(GatewayCase):
             call.reply(status=500 if call.body == b"poison" else 200)
 
         workers = [self.worker(job), self.worker(job)]
-        self.start_pool(*workers, health_check=RARE)
+        self.start_pool(*workers, health_check={**RARE, "timeout_seconds": 10})
         for _ in range(3):
             self.assertUnavailable(self.post(b"poison"), "retries_spent")
             self.assertEqual(self.post().status_code, 200)

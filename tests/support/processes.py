@@ -30,11 +30,11 @@ def free_port():
 
 def until(condition, seconds=15, what=None):
     """Return the condition's first true value."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise AssertionError(f"gave up waiting for {what or condition}")
-        time.sleep(0.01)
+        time.sleep(min(0.01 + waited / 10, 0.05))
     return value
 
 

@@ -69,8 +69,8 @@ class LocalPermits:
         self._leases[lease] = slots
         noted, count = self._noted.get(slots, ()), len(slots.leases)
         end = lease.plausible_end(self._clock.seconds())
-        # Quick jobs follow each other faster than notes could, and the last note covers them.
-        if len(noted) >= count and noted[count - 1] + 2 * SLACK_SECONDS >= end:
+        # Quick jobs follow each other faster than notes could, and the last note fits them too.
+        if len(noted) >= count and abs(noted[count - 1] - end) <= 2 * SLACK_SECONDS:
             self._save_soon()
         else:
             self.save()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from hairproxy.auth.development import ensure_key_pair, sign_token
 from hairproxy.cli import remote
-from hairproxy.cli.check import check
 from hairproxy.config.load import json_schema
 from hairproxy.config.values import ConfigError
 
@@ -26,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--config", "-c", type=Path, required=True, metavar="FILE")
         return sub
 
-    sub = command("check", check, "Validate a config, and print its workers and routes.")
+    sub = command("check", _check, "Validate a config, and print its workers and routes.")
     sub.add_argument("--probe", action="store_true", help="also try what the config points to")
     sub = command("status", remote.status, "Show the running gateway's workers and queues.")
     sub.add_argument("--json", action="store_true", help="print the admin API's whole state")
@@ -49,6 +48,13 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--audience")
     sub.add_argument("--seconds", type=int, default=3600, help="how long it lasts; default: 3600")
     return parser
+
+
+def _check(options: argparse.Namespace) -> bool:
+    # It loads the whole gateway, which the other commands should not wait for.
+    from hairproxy.cli.check import check
+
+    return check(options)
 
 
 def _schema(options: argparse.Namespace) -> bool:

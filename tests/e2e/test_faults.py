@@ -170,9 +170,10 @@ class Crashes(FaultCase):
         self.gpu.handler = lambda call: (time.sleep(float(call.body)), call.reply())
         self.start_pool(self.gpu, health_check=QUICK, **config)
         self.post(b"1.5")
-        self.post_later(b"2.5", headers=headers)
+        self.post_later(b"2.5", headers={"X-Request-Id": "cut-off", **headers})
         until(lambda: len(self.gpu.calls) == 2)
-        self.health()
+        (note,) = self.folder.glob(".hairproxy/*")
+        until(lambda: "cut-off" in note.read_text(), what="the slot to be noted")
         self.gateway.kill()
         self.gateway.start()
 

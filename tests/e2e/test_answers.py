@@ -5,11 +5,10 @@ import json
 import threading
 import time
 
-import openai
-
 from tests.e2e.test_jobs import ASYNC, JobHelpers
 from tests.support.case import GatewayCase
 from tests.support.processes import until
+from tests.support.sdks import openai_client
 from tests.support.workers import Gate, b64, envelope, picture
 
 CHUNKED = [("Transfer-Encoding", "chunked")]
@@ -148,7 +147,7 @@ class NoBase64(JobHelpers, GatewayCase):
         images, seen = [picture(size) for size in (3000, 4_000_000, 3000)], threading.Semaphore(0)
         self.start_gpu(self.partial_images(images, seen), route={"offload": "openai"})
         got = []
-        with openai.OpenAI(base_url=self.gateway.url, api_key="unused", timeout=5) as client:
+        with openai_client(base_url=self.gateway.url, timeout=5) as client:
             for event in client.images.generate(prompt="a fringe", stream=True):
                 got.append(self.http.get(event.url).content)
                 seen.release()

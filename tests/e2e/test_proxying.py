@@ -9,7 +9,6 @@ import threading
 import time
 
 import httpx
-import openai
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
@@ -17,6 +16,7 @@ from websockets.sync.server import serve
 from tests.support.case import GROW, GatewayCase, post_head, read_reply, read_to_close
 from tests.support.keys import Authority, bearer, jwt_settings
 from tests.support.processes import Process, free_port, until
+from tests.support.sdks import openai_client
 from tests.support.workers import Gate, b64, envelope, picture
 
 CHUNKED = [("Transfer-Encoding", "chunked")]
@@ -188,7 +188,7 @@ class Streams(GatewayCase):
         dispatch = {"request_timeout_seconds": 1.5, "per_worker_concurrency": 1}
         self.start_edge(self.worker(events), {"dispatch": dispatch}, {"offload": "openai"})
         words = ""
-        with openai.OpenAI(base_url=self.gateway.url, api_key="unused", max_retries=0) as client:
+        with openai_client(base_url=self.gateway.url, max_retries=0) as client:
             for event in client.chat.completions.create(model="m", messages=[], stream=True):
                 words += event.choices[0].delta.content
                 self.assertEqual(self.health()["workers_busy"], 1)

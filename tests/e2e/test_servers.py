@@ -2,11 +2,9 @@
 
 import json
 
-import openai
-from google import genai
-
 from tests.support.case import GatewayCase
 from tests.support.processes import ROOT
+from tests.support.sdks import gemini_client, openai_client
 from tests.support.workers import b64, picture
 
 IMAGE = picture()
@@ -40,7 +38,7 @@ class ExampleCase(GatewayCase):
 class OpenAi(ExampleCase):
     def client(self, call, body):
         self.start_example("openai", {"GET /v1/models": {"data": []}, call: body})
-        client = openai.OpenAI(base_url=f"{self.gateway.url}/v1", api_key="unused")
+        client = openai_client(base_url=f"{self.gateway.url}/v1")
         self.addCleanup(client.close)
         return client
 
@@ -65,7 +63,7 @@ class Gemini(ExampleCase):
         self.start_example("gemini", dict.fromkeys(calls, body))
         for version in ({}, {"api_version": "v1"}, {"api_version": "v1beta"}):
             options = {"base_url": self.gateway.url, **version}
-            with genai.Client(api_key="unused", vertexai=False, http_options=options) as client:
+            with gemini_client(options) as client:
                 (found,) = client.models.generate_content(model="m", contents="a").parts
             self.assertImage(found.file_data.file_uri)
 

@@ -2,11 +2,10 @@
 
 import json
 
-import openai
-from google import genai
 from twisted.trial.unittest import SynchronousTestCase
 
 from tests.images.reference import PICTURE, link, rewrite_events, sent
+from tests.support.sdks import gemini_client, openai_client
 from tests.support.workers import Worker
 
 URL = link(PICTURE)
@@ -23,7 +22,7 @@ class Streams(SynchronousTestCase):
     def test_openai_images(self):
         kinds = ("image_generation.partial_image", "image_generation.completed")
         url = self.serve("openai", *({"type": kind, "b64_json": "IMG"} for kind in kinds))
-        with openai.OpenAI(base_url=url, api_key="unused") as client:
+        with openai_client(base_url=url) as client:
             events = list(client.images.generate(prompt="a", stream=True))
         self.assertEqual([(one.type, one.url) for one in events], [(kind, URL) for kind in kinds])
 
@@ -36,7 +35,7 @@ class Streams(SynchronousTestCase):
             {"type": "response.completed", "response": {"output": [item]}},
         )
         with (
-            openai.OpenAI(base_url=url, api_key="unused") as client,
+            openai_client(base_url=url) as client,
             client.responses.stream(model="m", input="a") as stream,
         ):
             _, partial, last = stream
@@ -46,6 +45,6 @@ class Streams(SynchronousTestCase):
         parts = [{"text": "Here"}, {"inlineData": {"mimeType": "image/png", "data": "IMG"}}]
         url = self.serve("gemini", *({"candidates": [{"content": {"parts": [p]}}]} for p in parts))
         options = {"base_url": url}
-        with genai.Client(api_key="unused", vertexai=False, http_options=options) as client:
+        with gemini_client(options) as client:
             text, image = client.models.generate_content_stream(model="m", contents="a")
         self.assertEqual((text.text, image.parts[0].file_data.file_uri), ("Here", URL))

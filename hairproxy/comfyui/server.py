@@ -98,7 +98,8 @@ class PooledServer:
         jobs.runner.ledger.reconnected.listen(self._reconnected)
 
     def start(self) -> None:
-        self._sweeper.start(SWEEP_SECONDS)
+        if not self._sweeper.running:
+            self._sweeper.start(SWEEP_SECONDS)
 
     async def stop(self) -> None:
         self._sweeper.stop()

@@ -265,6 +265,9 @@ class Config(Settings, frozen=True, kw_only=True):
     unrouted_numeric: bool
 
     @property
+    def uses_comfyui(self) -> bool:
+        return any(upstream.kind == "comfyui" for upstream in self.upstreams.values())
+
+    @property
     def stores_images(self) -> bool:
-        comfyui = any(upstream.kind == "comfyui" for upstream in self.upstreams.values())
-        return comfyui or any(route.offload for route in self.routes)
+        return self.uses_comfyui or any(route.offload for route in self.routes)

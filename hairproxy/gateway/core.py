@@ -2,13 +2,12 @@
 
 from collections.abc import Awaitable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from twisted.internet.defer import DeferredLock
 
 from hairproxy.auth.keys import KeyRing, fetch_key_set, needs_fetch
 from hairproxy.auth.tokens import Verifier
-from hairproxy.comfyui.driver import ComfyWorkers
-from hairproxy.comfyui.server import PooledServer
 from hairproxy.config import checks
 from hairproxy.config.schema import Config, as_list
 from hairproxy.config.values import ConfigError
@@ -42,6 +41,9 @@ from hairproxy.stages.cors import CorsPolicy
 from hairproxy.stages.ratelimit import Buckets
 from hairproxy.storage.asyncstore import AsyncStore
 
+if TYPE_CHECKING:
+    from hairproxy.comfyui.parts import ComfyParts
+
 
 class Gateway:
     # What each config brings anew.
@@ -71,23 +73,7 @@ class Gateway:
         self.circuits: dict[str, Circuit] = {}
         self.jobs = self._job_api(config) if config.jobs else None
         self.webhooks = None if self.jobs is None else Sender(reactor, self.jobs)
-        self.comfy_workers = ComfyWorkers(
-            reactor, lambda: self.config, self.feed, self.image_store, self.replies
-        )
-        self.comfy_server = (
-            None
-            if self.jobs is None
-            else PooledServer(
-                reactor,
-                lambda: self.config,
-                self.jobs,
-                self.feed,
-                self.image_store,
-                self.uploads,
-                self.threads,
-                self.deployment.link,
-            )
-        )
+        self.comfy: ComfyParts | None = None
         self._path = path
         self._accesses: dict[str, Access] = {}
         self.readiness = Readiness(reactor, self.registry, self._accesses)
@@ -112,6 +98,21 @@ class Gateway:
             ended,
         )
         return JobApi(runner, lambda: self.config)
+
+    def _comfy_parts(self) -> "ComfyParts":
+        from hairproxy.comfyui.parts import ComfyParts
+
+        return ComfyParts(
+            self.reactor,
+            lambda: self.config,
+            self.jobs,
+            self.feed,
+            self.image_store,
+            self.uploads,
+            self.replies,
+            self.threads,
+            self.deployment.link,
+        )
 
     def _probe(self, pool: Pool, worker: Worker) -> Awaitable[Finding]:
         return probe(self._accesses[pool.name], worker.address)
@@ -146,8 +147,8 @@ class Gateway:
                 self.jobs.runner.start()
             if self.webhooks is not None:
                 self.webhooks.start()
-            if self.comfy_server is not None:
-                self.comfy_server.start()
+            if self.comfy is not None:
+                self.comfy.start()
         except OSError as error:
             raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
         if self.config.admin is not None:
@@ -156,9 +157,8 @@ class Gateway:
     async def stop(self) -> None:
         for part in (self._sampler, self.registry, self.image_store, self.keys):
             part.stop()
-        self.comfy_workers.stop()
-        if self.comfy_server is not None:
-            await self.comfy_server.stop()
+        if self.comfy is not None:
+            await self.comfy.stop()
         if self.webhooks is not None:
             await self.webhooks.stop()
         if self.jobs is not None:
@@ -178,6 +178,8 @@ class Gateway:
                 if (jwt := plan.config.jwt) and needs_fetch(jwt, self.config.jwt):
                     plan.keys = await fetch_key_set(self.reactor, jwt, plan.key_set_trust)
                 self._apply(plan)
+                if self.comfy is not None:
+                    self.comfy.start()
         except ConfigError as error:
             log.error("reload refused, nothing changed: {error}", error=str(error))
             raise
@@ -207,7 +209,10 @@ class Gateway:
         self._accesses.clear()
         for name, upstream in config.upstreams.items():
             self._accesses[name] = Access(self.reactor, upstream, plan.trusts.get(upstream.tls))
-        self.comfy_workers.configure(self._accesses.values())
+        if self.comfy is None and config.uses_comfyui:
+            self.comfy = self._comfy_parts()
+        if self.comfy is not None:
+            self.comfy.workers.configure(self._accesses.values())
         self.registry.apply(config.upstreams)
         link = self.deployment.link
         pipeline = Pipeline(
@@ -228,8 +233,7 @@ class Gateway:
             self.image_store,
             self.links,
             plan.workflows,
-            self.comfy_workers,
-            self.comfy_server,
+            self.comfy,
         )
         self.routes = RouteTable(config, pipeline.chain)
         self.forwarder.reroute()

@@ -6,15 +6,11 @@ A stage that is off is not in the chain.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.auth.tokens import Verifier
-from hairproxy.comfyui.driver import ComfyWorkers
-from hairproxy.comfyui.endpoint import fill_workflow
-from hairproxy.comfyui.server import PooledServer
-from hairproxy.comfyui.workflow import SavedWorkflow
 from hairproxy.config.schema import Config, RateLimit, Route, as_list
 from hairproxy.drivers.access import Access
 from hairproxy.drivers.headers import Translation
@@ -38,6 +34,9 @@ from hairproxy.stages.body import receive_body
 from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
 from hairproxy.stages.ratelimit import Buckets, SharedTake, limit_rate
+
+if TYPE_CHECKING:
+    from hairproxy.comfyui.parts import ComfyParts, SavedWorkflow
 
 
 class Chain(NamedTuple):
@@ -66,9 +65,8 @@ class Pipeline:
     jobs: JobApi | None
     images: ImageStore
     links: Links
-    workflows: dict[str, SavedWorkflow]
-    comfy_workers: ComfyWorkers
-    comfy_server: PooledServer | None
+    workflows: dict[str, "SavedWorkflow"]
+    comfy: "ComfyParts | None"
 
     def chain(self, route: Route, stripped: bytes) -> Chain:
         config, pool = self.config, self.pools[route.upstream]
@@ -78,12 +76,8 @@ class Pipeline:
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
         comfyui = pool.settings.kind == "comfyui"
-        if route.workflow is not None:
-            workflow = self.workflows[route_name(route)]
-            handler = fill_workflow(workflow, self.uploads, self.threads, handler)
-        elif comfyui:
-            assert self.comfy_server is not None
-            handler = self.comfy_server.handler(route, stripped, pool, self.accesses[pool.name])
+        if comfyui:
+            handler = self._comfyui_handler(route, stripped, handler)
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
         handler = receive_body(self.uploads, limit, handler)
         handler = self._limited(route, "user", handler)
@@ -96,11 +90,20 @@ class Pipeline:
         tunnels = route.workflow is None if comfyui else tunnels
         return Chain(handler, self._destination(route, stripped), tunnels)
 
+    def _comfyui_handler(self, route: Route, stripped: bytes, following: Handler) -> Handler:
+        assert self.comfy is not None
+        if route.workflow is not None:
+            return self.comfy.endpoint(self.workflows[route_name(route)], following)
+        assert self.comfy.server is not None
+        pool, access = self.pools[route.upstream], self.accesses[route.upstream]
+        return self.comfy.server.handler(route, stripped, pool, access)
+
     def _destination(self, route: Route, stripped: bytes) -> Destination:
         pool, circuit = self.pools[route.upstream], self.circuits.get(route.upstream)
         driver: Driver
         if pool.settings.kind == "comfyui":
-            driver = self.comfy_workers.driver(self.accesses[pool.name])
+            assert self.comfy is not None
+            driver = self.comfy.workers.driver(self.accesses[pool.name])
         else:
             driver = self._http_driver(route, stripped)
         stores_images = bool(route.offload) or pool.settings.kind == "comfyui"

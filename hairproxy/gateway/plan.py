@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from OpenSSL import SSL
 
 from hairproxy.auth.keys import Key, key_set_trust, read_key_file
-from hairproxy.comfyui.workflow import SavedWorkflow, load_workflows
 from hairproxy.config.load import load
 from hairproxy.config.schema import Config, Tls, as_list
 from hairproxy.config.values import ConfigError
 from hairproxy.gateway.bypasses import bypasses
 from hairproxy.http.endpoints import Endpoint, parse_endpoint
 from hairproxy.http.tls import ClientTls
+
+if TYPE_CHECKING:
+    from hairproxy.comfyui.parts import SavedWorkflow
 
 FIXED_AT_START = (
     "reuse_port",
@@ -36,7 +39,7 @@ class Plan:
     admin: list[tuple[Endpoint, SSL.Context | None]]
     trusts: dict[Tls, ClientTls]
     # By the name of each route that has one.
-    workflows: dict[str, SavedWorkflow]
+    workflows: dict[str, "SavedWorkflow"]
     webhook_trust: ClientTls | None
     key_set_trust: ClientTls | None
     # For a key set, None until it has been fetched.
@@ -66,11 +69,20 @@ def prepare(path: Path) -> Plan:
         public,
         admin,
         trusts,
-        load_workflows(config),
+        _workflows(config),
         _webhook_trust(config),
         key_set_trust(jwt) if jwt else None,
         read_key_file(jwt.public_key_file, jwt.algorithms) if jwt and jwt.public_key_file else None,
     )
+
+
+def _workflows(config: Config) -> dict[str, "SavedWorkflow"]:
+    if not config.uses_comfyui:
+        return {}
+    # This loads all of ComfyUI's parts, so that a reload does not do it on the reactor.
+    from hairproxy.comfyui.parts import load_workflows
+
+    return load_workflows(config)
 
 
 def _webhook_trust(config: Config) -> ClientTls | None:

@@ -72,3 +72,14 @@ class Lasting(ComfyCase):
         self.gateway.stop()
         self.gateway.start()
         until(lambda: not file.exists())
+
+
+class AddedByReload(ComfyCase):
+    def test_a_gateway_that_had_no_comfyui_serves_one(self):
+        (server,) = self.servers()
+        self.start_edge(self.worker(), jobs={})
+        upstreams = {"comfy": {"kind": "comfyui", "workers": [server.url]}}
+        self.reload(upstreams=upstreams, routes=[{"prefix": "/", "upstream": "comfy"}])
+        caller = Caller(self, self.gateway)
+        until(lambda: self.http.get("/object_info/SaveImage").is_success)
+        self.assertEqual(caller.color(caller.submit(picture(7))), 7)

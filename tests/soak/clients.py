@@ -65,7 +65,10 @@ class Client:
                 status = self.http.get(gateway.url + path, headers={"Prefer": "wait=5"})
                 assert status.status_code != 404, "an accepted job was lost"
                 if status.json().get("status") in ("done", "failed"):
-                    return self.judge(gateway, self.http.get(f"{gateway.url}{path}/result"), photo)
+                    result = self.http.get(f"{gateway.url}{path}/result")
+                    # Without Redis the job, and so the shape of its errors, is unknown: ask again.
+                    if result.status_code != 503 or "error" not in result.json():
+                        return self.judge(gateway, result, photo)
             time.sleep(0.05)
         raise AssertionError("an accepted job never ended")
 

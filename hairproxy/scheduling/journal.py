@@ -11,7 +11,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.runtime import Deadline, log
 from hairproxy.scheduling.slots import Lease, Slots
-from hairproxy.scheduling.times import Estimate, JobTimes
+from hairproxy.scheduling.times import MARGIN_SECONDS, Estimate, JobTimes
 
 # A note that is out of date by less than this is not written again at once.
 SLACK_SECONDS = 0.25
@@ -77,7 +77,12 @@ class LocalPermits:
 
     def released(self, slots: Slots, lease: Lease) -> None:
         del self._leases[lease]
-        self._save_soon()
+        now = self._clock.seconds()
+        # Or a kill just now would hold the slot for long, though the job is over.
+        if lease.plausible_end(now) - now > 2 * MARGIN_SECONDS:
+            self.save()
+        else:
+            self._save_soon()
 
     def free_abandoned(self, slots: Slots) -> None:
         pass  # They are stuck leases of this process now.

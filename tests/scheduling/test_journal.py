@@ -14,10 +14,13 @@ class Notes(SynchronousTestCase):
         for seconds in plausible_seconds:
             slots.take(lease := Lease("id", "/", 0, Estimate(seconds, 600)))
             lease.release()
-        return [note.running[0].seconds_left for note in notes]
+        return [[job.seconds_left for job in note.running] for note in notes]
 
     def test_a_note_that_fits_the_next_job_is_not_written_again(self):
-        self.assertEqual(self.noted_after(5, 5), [5])
+        self.assertEqual(self.noted_after(2, 2), [[2]])
 
-    def test_a_job_that_is_much_shorter_or_longer_is_noted_at_once(self):
-        self.assertEqual(self.noted_after(120, 5, 30), [120, 5, 30])
+    def test_a_job_that_is_shorter_or_longer_is_noted_at_once(self):
+        self.assertEqual(self.noted_after(4, 2, 3), [[4], [2], [3]])
+
+    def test_the_end_of_a_job_that_might_have_run_for_long_is_noted_at_once(self):
+        self.assertEqual(self.noted_after(120), [[120], []])

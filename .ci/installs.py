@@ -43,8 +43,9 @@ def check_install(folder, *source):
     run(scripts / "hairproxy", "check", "--probe", *arguments[1:], cwd=folder)
     lua = "r.files('hairproxy.fleet') / 'scripts/lease.lua'"
     run(scripts / "python", "-c", f"import importlib.resources as r; open({lua})", cwd=folder)
-    with Process([scripts / "twistd", "-n", "--pidfile=", *arguments], folder, port):
+    with Process([scripts / "twistd", "-n", "--pidfile=", *arguments], folder, port) as gateway:
         check_serves(port, admin_port, image)
+        gateway.stop()
     run(scripts / "twistd", *arguments, cwd=folder)
     try:
         check_serves(port, admin_port, image)

@@ -1,6 +1,7 @@
 """The failures that the gateway answers itself."""
 
 import math
+from collections.abc import Iterable
 from enum import Enum
 
 
@@ -63,6 +64,11 @@ class GatewayError(Exception):
         if retry_after is None and cause.status == 503:
             retry_after = 5
         self.retry_after = None if retry_after is None else max(1, math.ceil(retry_after))
+
+
+def wrong_method(allowed: Iterable[bytes]) -> GatewayError:
+    allow = ((b"Allow", b", ".join(allowed)),)
+    return GatewayError(Cause.WRONG_METHOD, "this path does not take that method", None, allow)
 
 
 def internal_error() -> GatewayError:

@@ -14,7 +14,7 @@ from werkzeug.exceptions import HTTPException
 from hairproxy.api.clients import UNIX_PEER, Clients
 from hairproxy.api.responder import Responder
 from hairproxy.envelopes import error_reply
-from hairproxy.errors import Cause, GatewayError
+from hairproxy.errors import Cause, GatewayError, wrong_method
 from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway.core import Gateway
 from hairproxy.http.channel import Channel
@@ -29,8 +29,7 @@ Handled = Reply | Awaitable[Reply] | Resource
 
 def require_method(request: Responder, *allowed: bytes) -> None:
     if request.method not in allowed:
-        allow = ((b"Allow", b", ".join(allowed)),)
-        raise GatewayError(Cause.WRONG_METHOD, "this path does not take that method", None, allow)
+        raise wrong_method(allowed)
 
 
 class Router(KleinResource):

@@ -27,7 +27,7 @@ from hairproxy.comfyui.pooled.socket import Backlogs, Socket, switch_protocols
 from hairproxy.comfyui.pooled.submitting import Room, Submitter
 from hairproxy.config.schema import Config, Route
 from hairproxy.drivers.access import Access
-from hairproxy.errors import Cause, GatewayError
+from hairproxy.errors import Cause, GatewayError, wrong_method
 from hairproxy.exchange import Exchange, Handler, Reply
 from hairproxy.feed import Feed
 from hairproxy.images.media import CONTENT_TYPES
@@ -121,8 +121,7 @@ class PooledServer:
                 if found and (answers := self._paths.get(found[1] or found[3])):
                     answer = answers.get(b"GET" if request.method == b"HEAD" else request.method)
                     if answer is None:
-                        message, allow = "this path does not take that method", b", ".join(answers)
-                        raise GatewayError(Cause.WRONG_METHOD, message, None, ((b"Allow", allow),))
+                        raise wrong_method(answers)
                     return answer(Call(exchange, catalog, found[2] or ""))
             raise GatewayError(Cause.NOT_FOUND, "this part of ComfyUI's API is not served")
 

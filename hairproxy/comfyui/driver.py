@@ -18,7 +18,7 @@ from hairproxy.feed import Feed
 from hairproxy.http.failures import CallFailed
 from hairproxy.images.names import uuid_from
 from hairproxy.images.store import ImageStore
-from hairproxy.runtime import Reactor, gather, spawn
+from hairproxy.runtime import gather, spawn
 from hairproxy.scheduling.worker import Worker
 from hairproxy.spool import Spool
 
@@ -35,7 +35,6 @@ class ComfyWorkers:
 
     def __init__(
         self,
-        reactor: Reactor,
         config: Callable[[], Config],
         feed: Feed,
         images: ImageStore,

@@ -36,7 +36,7 @@ class ComfyParts:
     ) -> None:
         self._uploads = uploads
         self._threads = threads
-        self.workers = ComfyWorkers(reactor, config, feed, images, replies)
+        self.workers = ComfyWorkers(config, feed, images, replies)
         self.server: PooledServer | None = None
         if jobs is not None:
             self.server = PooledServer(

@@ -64,7 +64,7 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
 
     async def try_worker(name: str, number: int) -> list[Verdict]:
         upstream = config.upstreams[name]
-        url = upstream.workers[number - 1]
+        url = upstream.urls[number - 1]
         access = Access(reactor, upstream, plan.trusts.get(upstream.tls))
         problem = (await probe(access, url)).problem
         found = [(not problem, problem or "answers")]

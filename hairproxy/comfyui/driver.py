@@ -49,8 +49,8 @@ class ComfyWorkers:
         apis = {
             str(url): WorkerApi(access, str(url))
             for access in accesses
-            if access.settings.kind == "comfyui"
-            for url in access.settings.workers
+            if access.settings.comfyui
+            for url in access.settings.urls
         }
         for url in self._links.keys() - apis.keys():
             self._links.pop(url).socket.retire()

@@ -63,23 +63,44 @@ def _upstream_faults(config: Config, shorthand: bool) -> Iterator[str]:
     groups: dict[str, Breaker] = {}
     for name, upstream in config.upstreams.items():
         where = "" if shorthand and name == "default" else f"upstreams.{name}."
-        seen: set[BaseUrl] = set()
-        for index, worker in enumerate(upstream.workers):
-            if worker in seen:
-                yield f"{where}workers[{index}]: {worker} is listed twice"
-            seen.add(worker)
-        yield from (f"{where}headers.{fault}" for fault in _header_faults(upstream))
+        yield from (where + fault for fault in _worker_faults(upstream))
+        yield from (f"{where}headers.{one}" for one in _header_faults(upstream.headers, upstream))
         yield from _tls_faults(f"{where}tls", upstream.tls)
-        if upstream.kind == "comfyui" and upstream.dispatch.per_worker_concurrency != 1:
-            yield f"{where}dispatch.per_worker_concurrency: ComfyUI runs 1 prompt at a time"
+        yield from (f"{where}dispatch.{fault}" for fault in _dispatch_faults(upstream))
+        if upstream.join and config.admin is None:
+            yield f"{where}join: needs `admin`, whose listener workers announce themselves on"
         breaker = upstream.breaker_settings
         if breaker and breaker.group and groups.setdefault(breaker.group, breaker) != breaker:
             yield f"{where}breaker: differs from another breaker in group {breaker.group}"
 
 
-def _header_faults(upstream: Upstream) -> Iterator[str]:
+def _worker_faults(upstream: Upstream) -> Iterator[str]:
+    if not upstream.workers and upstream.join is None:
+        yield "workers: needs at least one, unless `join` is set"
+    seen: set[BaseUrl] = set()
+    for index, worker in enumerate(upstream.workers):
+        where = f"workers[{index}]"
+        if worker.url in seen:
+            yield f"{where}: {worker.url} is listed twice"
+        seen.add(worker.url)
+        yield from (f"{where}.headers.{one}" for one in _header_faults(worker.headers, upstream))
+        if upstream.comfyui and worker.slots not in (None, 1):
+            yield f"{where}.slots: ComfyUI runs 1 prompt at a time"
+
+
+def _dispatch_faults(upstream: Upstream) -> Iterator[str]:
+    dispatch = upstream.dispatch
+    if upstream.comfyui and dispatch.per_worker_concurrency != 1:
+        yield "per_worker_concurrency: ComfyUI runs 1 prompt at a time"
+    elif not upstream.capped and (upstream.join or any(one.slots for one in upstream.workers)):
+        yield "per_worker_concurrency: cannot be null beside `join` or a worker's `slots`"
+    if dispatch.overlap_transfers and not upstream.capped:
+        yield "overlap_transfers: needs `per_worker_concurrency`; without it nothing waits"
+
+
+def _header_faults(names: Iterable[str], upstream: Upstream) -> Iterator[str]:
     seen = set()
-    for name in upstream.headers:
+    for name in names:
         lower = name.lower()
         if not _HEADER_NAME.fullmatch(name):
             # What was written here by mistake may be a whole header, secret and all.
@@ -110,10 +131,12 @@ def _route_faults(route: Route, config: Config) -> Iterator[str]:
     if route.upstream not in config.upstreams:
         known = ", ".join(config.upstreams) or "none"
         yield f"upstream: there is no upstream named {route.upstream} (there are: {known})"
-    elif config.upstreams[route.upstream].kind == "comfyui":
+    elif config.upstreams[route.upstream].comfyui:
         yield from _comfyui_route_faults(route)
     elif route.workflow:
         yield f'workflow: needs "kind": "comfyui" on the upstream {route.upstream}'
+    if route.model_from and not all(route.model_from.strip().split(".")):
+        yield "model_from: expected a key, or keys with dots between them"
     if route.prefix is None and public:
         yield "public: a list of sub-paths needs `prefix`"
     if route.prefix is None and route.strip_prefix:
@@ -138,6 +161,10 @@ def _comfyui_route_faults(route: Route) -> Iterator[str]:
         yield "prefix: a workflow is one endpoint, so it needs `path`"
     if route.path and not route.workflow:
         yield "path: needs `workflow`; to serve ComfyUI's own API, use `prefix`"
+    if route.model_from:
+        yield "model_from: a prompt's model is the model files that it loads; remove it"
+    if not route.slot:
+        yield "slot: ComfyUI's prompts always take a slot, and its other calls never do; remove it"
     if route.offload:
         yield "offload: ComfyUI's outputs are always stored; remove it"
     if route.websocket not in (None, route.workflow is None):

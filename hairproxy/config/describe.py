@@ -18,7 +18,11 @@ def describe_upstreams(config: Config) -> Iterator[str]:
             settings = f"kind={upstream.kind} {settings}"
         yield f"upstream {name}: {settings}; health check: {probing}"
         for number, worker in enumerate(upstream.workers, 1):
-            yield f"  worker {number}: {worker}"
+            slots = f"; slots: {worker.slots}" if worker.slots else ""
+            models = f"; models: {', '.join(worker.models)}" if worker.models else ""
+            yield f"  worker {number}: {worker.url}{slots}{models}"
+        if upstream.join:
+            yield "  more workers may join"
 
 
 def describe_routes(config: Config) -> Iterator[str]:
@@ -37,8 +41,12 @@ def _notes(route: Route, config: Config) -> Iterator[str]:
             yield f"public: {' '.join(route.public)}"
     if route.workflow:
         yield f"workflow {route.workflow.file.name}"
-    elif config.upstreams[route.upstream].kind == "comfyui":
+    elif config.upstreams[route.upstream].comfyui:
         yield "ComfyUI's own API"
+    if route.model_from:
+        yield f"model from {route.model_from}"
+    if not route.slot:
+        yield "no slot"
     if route.offload:
         yield f"offload {route.offload if isinstance(route.offload, str) else 'by rules'}"
-    yield f"{route.errors} errors"
+    yield f"{config.errors_of(route)} errors"

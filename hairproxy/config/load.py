@@ -47,6 +47,10 @@ COMFYUI_DEFAULTS = {
     "request_timeout_seconds": 1800,
     "on_disconnect": "cancel",
 }
+# The official client waits as long. These servers stop a generation when its connection closes.
+OPENAI_DEFAULTS = {"request_timeout_seconds": 600, "on_disconnect": "cancel"}
+KIND_DEFAULTS = {"http": {}, "comfyui": COMFYUI_DEFAULTS, "openai": OPENAI_DEFAULTS}
+HEALTH_PATHS = {"comfyui": "/system_stats", "openai": "/v1/models"}
 
 
 def load(path: Path) -> Config:
@@ -66,7 +70,7 @@ def parse(written: dict[str, Any]) -> Config:
     named = written.get("upstreams", {})
     if not isinstance(named, dict):
         raise ConfigError("upstreams: expected an object")
-    file = _convert({**written, "upstreams": {}}, ConfigFile, "")
+    file = _convert({**_with_worker_objects(written), "upstreams": {}}, ConfigFile, "")
     upstreams = {name: _upstream(one, f"upstreams.{name}") for name, one in named.items()}
     settings = {one.name: getattr(file, one.name) for one in fields(Settings)}
     shorthand = file.workers is not None
@@ -88,13 +92,11 @@ def parse(written: dict[str, Any]) -> Config:
         settings["metrics"] = written.get("metrics", False)
     elif stray := [key for key in SHORTHAND_KEYS if key in written]:
         raise ConfigError(f"{stray[0]}: needs `workers`; for a named upstream, set it there")
-    comfyui = {name for name, upstream in upstreams.items() if upstream.kind == "comfyui"}
     limit = written.get("max_body_bytes", min(WORKER_BODY_BYTES, file.limits.upload_total_bytes))
-    settings["routes"] = [
-        _comfyui_route(route, limit) if route.upstream in comfyui else route
-        for route in settings["routes"]
-    ]
-    if any(route.upstream in comfyui and route.workflow is None for route in settings["routes"]):
+    kinds = {name: upstream.kind for name, upstream in upstreams.items()}
+    routes = [_route(one, kinds.get(one.upstream, "http"), limit) for one in settings["routes"]]
+    settings["routes"] = routes
+    if any(kinds.get(one.upstream) == "comfyui" and one.workflow is None for one in routes):
         settings["jobs"] = file.jobs or Jobs()  # Its prompts are jobs.
     config = Config(**settings, upstreams=upstreams, unrouted_numeric=shorthand)
     if faults := list(checks.faults(config, shorthand)):
@@ -104,14 +106,20 @@ def parse(written: dict[str, Any]) -> Config:
 
 def json_schema() -> dict[str, Any]:
     schema = msgspec.json.schema(ConfigFile, schema_hook=value_schema)
+    types = schema["$defs"]
+    types["WorkerEntry"] = {"anyOf": [{"type": "string"}, types["WorkerEntry"]]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
-def _comfyui_route(route: Route, limit: int) -> Route:
-    """A phone's photo may be over the usual limit, and ComfyUI's own paths have no prefix."""
-    if route.max_body_bytes is None:
-        route = replace(route, max_body_bytes=limit)
-    return replace(route, strip_prefix=True) if route.prefix and not route.workflow else route
+def _route(route: Route, kind: str, limit: int) -> Route:
+    """With what its upstream's kind implies."""
+    if kind != "http" and route.max_body_bytes is None:
+        route = replace(route, max_body_bytes=limit)  # A phone's photo may be over the usual limit.
+    if kind == "comfyui" and route.prefix and not route.workflow:
+        route = replace(route, strip_prefix=True)  # ComfyUI's own paths have no prefix.
+    if kind == "openai":
+        route = replace(route, model_from=route.model_from or "model")
+    return route
 
 
 def _worker_routes(file: ConfigFile, written: dict[str, Any]) -> Iterator[Route]:
@@ -122,31 +130,28 @@ def _worker_routes(file: ConfigFile, written: dict[str, Any]) -> Iterator[Route]
             yield Route(path=path, offload="suffix", errors="numeric", max_body_bytes=limit)
 
 
+def _with_worker_objects(written: Any) -> Any:
+    if not isinstance(written, dict) or not isinstance(written.get("workers"), list):
+        return written
+    workers = [one if isinstance(one, dict) else {"url": one} for one in written["workers"]]
+    return {**written, "workers": workers}
+
+
 def _upstream(written: Any, where: str) -> Upstream:
     if isinstance(written, str):
         written = {"workers": [written]}
-    upstream = _convert(written, Upstream, where)
+    upstream = _convert(_with_worker_objects(written), Upstream, where)
+    defaults: dict[str, Any] = dict(KIND_DEFAULTS[upstream.kind])
+    if upstream.join or any(worker.slots for worker in upstream.workers):
+        defaults["per_worker_concurrency"] = 1
+    if not upstream.capped and "per_worker_concurrency" not in defaults:
+        defaults = UNCAPPED_DEFAULTS | defaults
     given = written.get("dispatch", {})
-    if upstream.kind == "comfyui":
-        return _with_comfyui_defaults(upstream, given, written.get("health_check", {}))
-    if upstream.capped:
-        return upstream
-    defaults = {key: value for key, value in UNCAPPED_DEFAULTS.items() if key not in given}
-    return replace(upstream, dispatch=replace(upstream.dispatch, **defaults))
-
-
-def _with_comfyui_defaults(
-    upstream: Upstream, dispatch: dict[str, Any], check: dict[str, Any] | None
-) -> Upstream:
-    defaults = {key: value for key, value in COMFYUI_DEFAULTS.items() if key not in dispatch}
-    health_check = upstream.health_check or HealthCheck()
-    if check is not None and "path" not in check:
-        health_check = replace(health_check, path="/system_stats")
-    return replace(
-        upstream,
-        dispatch=replace(upstream.dispatch, **defaults),
-        health_check=None if check is None else health_check,
-    )
+    dispatch = replace(upstream.dispatch, **{k: v for k, v in defaults.items() if k not in given})
+    check, written_check = upstream.health_check, written.get("health_check", {})
+    if upstream.kind in HEALTH_PATHS and written_check is not None and "path" not in written_check:
+        check = replace(check or HealthCheck(), path=HEALTH_PATHS[upstream.kind])
+    return replace(upstream, dispatch=dispatch, health_check=check)
 
 
 def _convert(written: Any, kind: type[T], where: str) -> T:
@@ -161,6 +166,8 @@ def _convert(written: Any, kind: type[T], where: str) -> T:
             unknown = field[1] == "contains unknown"
             message = f"unknown key{_suggestion(field[2], kind, at)}" if unknown else "is required"
             where = f"{where}.{field[2]}".lstrip(".")
+        if not field:
+            where = re.sub(r"(workers\[\d+\])\.url$", r"\1", where)  # It may be a plain string.
         message = message.replace("`array` of length >= 1", "a list that is not empty")
         raise ConfigError(f"{where}: {message[0].lower()}{message[1:]}") from None
 

@@ -6,16 +6,24 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from hairproxy.config.values import BaseUrl, Network, Secret, Secrets, Url
+from hairproxy.config.values import BaseUrl, KeyHashes, Network, Secret, Secrets, Url
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+PRIVATE_NETWORKS = (
+    "127.0.0.0/8",
+    "::1",
+    "10.0.0.0/8",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "fc00::/7",
+)
 
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 Texts = Annotated[list[Text], Meta(min_length=1)]
-Workers = Annotated[list[BaseUrl], Meta(min_length=1)]
 Preset = Literal["suffix", "openai", "a1111", "cog", "runpod", "gemini"]
 Algorithm = Literal[
     "RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"
@@ -52,6 +60,8 @@ class Dispatch(Section, frozen=True):
     busy_statuses: list[Annotated[int, Meta(ge=400, le=599)]] = field(default_factory=list)
     on_disconnect: Literal["finish", "cancel"] = "finish"
     stuck_seconds: Annotated[float, Meta(ge=0, le=366 * 86400)] = 900
+    overlap_transfers: bool = False
+    sticky: bool = False
 
 
 class Breaker(Section, frozen=True):
@@ -68,9 +78,28 @@ class Tls(Section, frozen=True):
     key_file: Path | None = None
 
 
+class WorkerEntry(Section, frozen=True):
+    """In a file, its URL alone will do."""
+
+    url: BaseUrl
+    slots: Count | None = None
+    models: Texts | None = None
+    headers: dict[str, Secret] = field(default_factory=dict)
+
+
+class Join(Section, frozen=True):
+    token: Secrets
+    ttl_seconds: Seconds = 30
+    networks: Annotated[list[Network], Meta(min_length=1)] = field(
+        default_factory=lambda: [Network.parse(one) for one in PRIVATE_NETWORKS]
+    )
+    max_workers: Count = 1000
+
+
 class Upstream(Section, frozen=True):
-    workers: Workers
-    kind: Literal["http", "comfyui"] = "http"
+    workers: list[WorkerEntry] = field(default_factory=list)
+    kind: Literal["http", "comfyui", "openai"] = "http"
+    join: Join | None = None
     shared_password: Secrets | None = None
     headers: dict[str, Secret] = field(default_factory=dict)
     health_check: HealthCheck | None = None
@@ -79,6 +108,14 @@ class Upstream(Section, frozen=True):
     required: bool = False
     tls: Tls = Tls()
     preserve_host: bool = False
+
+    @property
+    def urls(self) -> list[BaseUrl]:
+        return [one.url for one in self.workers]
+
+    @property
+    def comfyui(self) -> bool:
+        return self.kind == "comfyui"
 
     @property
     def capped(self) -> bool:
@@ -96,6 +133,19 @@ class RateLimit(Section, frozen=True):
     per_second: Annotated[float, Meta(gt=0)]
     burst: Count | None = None
     by: Literal["address", "user"] = "address"
+
+
+class Quota(Section, frozen=True):
+    gpu_seconds_per_day: Annotated[float, Meta(ge=0)] | None = None
+    max_open: Count | None = None
+
+
+class Client(Section, frozen=True):
+    key: KeyHashes
+    roles: list[Text] = field(default_factory=list)
+    weight: Annotated[float, Meta(ge=0.001, le=1_000_000)] = 1
+    rate_limit: RateLimit | None = None
+    quota: Quota | None = None
 
 
 class Rule(Section, frozen=True):
@@ -121,9 +171,11 @@ class Route(Section, frozen=True):
     token_in_query: bool = False
     strip_prefix: bool = False
     offload: Preset | Annotated[list[Rule], Meta(min_length=1)] | None = None
-    errors: Literal["action_state", "numeric"] = "action_state"
+    errors: Literal["action_state", "numeric", "openai"] | None = None
     websocket: bool | None = None
     workflow: Workflow | None = None
+    model_from: Text | None = None
+    slot: bool = True
     priority: int = 0
     max_body_bytes: Amount | None = None
     rate_limit: RateLimit | bool = True
@@ -138,6 +190,13 @@ class S3(Section, frozen=True):
     secret_key: Secret | None = None
 
 
+class Variant(Section, frozen=True):
+    width: Annotated[int, Meta(ge=1, le=16383)] | None = None
+    height: Annotated[int, Meta(ge=1, le=16383)] | None = None
+    format: Literal["webp", "jpeg", "png"] = "webp"
+    quality: Annotated[int, Meta(ge=1, le=100)] = 80
+
+
 class Images(Section, frozen=True):
     retention_days: Annotated[float, Meta(gt=0)] = 7
     max_bytes: Count | None = None
@@ -147,6 +206,7 @@ class Images(Section, frozen=True):
     signing_key: Secrets | None = None
     url_ttl_seconds: Seconds = 86400
     s3: S3 | None = None
+    variants: dict[str, Variant] = field(default_factory=dict)
 
 
 class Jwt(Section, frozen=True):
@@ -228,6 +288,8 @@ class Settings(Section, frozen=True, kw_only=True):
     images: Images = Images()
     routes: list[Route] = field(default_factory=list)
     jwt: Jwt | None = None
+    clients: dict[str, Client] | None = None
+    quota: Quota | None = None
     cors: Cors | None = None
     rate_limit: RateLimit | None = None
     trusted_proxies: list[Network] = field(
@@ -250,7 +312,7 @@ class ConfigFile(Settings, frozen=True, kw_only=True):
 
     schema: str | None = field(name="$schema", default=None)
     upstreams: dict[str, Text | Upstream] = field(default_factory=dict)
-    workers: Workers | None = None
+    workers: Annotated[list[WorkerEntry], Meta(min_length=1)] | None = None
     shared_password: Secrets | None = None
     headers: dict[str, Secret] = field(default_factory=dict)
     health_check: HealthCheck | None = field(default_factory=HealthCheck)
@@ -266,8 +328,15 @@ class Config(Settings, frozen=True, kw_only=True):
 
     @property
     def uses_comfyui(self) -> bool:
-        return any(upstream.kind == "comfyui" for upstream in self.upstreams.values())
+        return any(upstream.comfyui for upstream in self.upstreams.values())
+
+    def errors_of(self, route: Route) -> str:
+        openai = self.upstreams[route.upstream].kind == "openai"
+        return route.errors or ("openai" if openai else "action_state")
+
+    def stores_images_of(self, route: Route) -> bool:
+        return bool(route.offload) or self.upstreams[route.upstream].comfyui
 
     @property
     def stores_images(self) -> bool:
-        return self.uses_comfyui or any(route.offload for route in self.routes)
+        return any(map(self.stores_images_of, self.routes))

@@ -1,7 +1,9 @@
 """Values that need more than a JSON type: secrets, URLs, networks and file paths."""
 
+import hashlib
 import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -65,6 +67,28 @@ class Secrets(_Value):
         if not items:
             raise ValueError("the list is empty")
         return cls(tuple(Secret.parse(item).value.encode() for item in items))
+
+
+class KeyHashes(_Value):
+    """A client's keys. Each is written as a secret or as its hash, and only the hash is kept."""
+
+    def __init__(self, digests: tuple[bytes, ...]) -> None:
+        self.digests = digests
+
+    @classmethod
+    def parse(cls, written: object) -> "KeyHashes":
+        items = written if isinstance(written, list) else [written]
+        if not items:
+            raise ValueError("the list is empty")
+        return cls(tuple(map(cls._digest, items)))
+
+    @staticmethod
+    def _digest(written: object) -> bytes:
+        if not isinstance(written, dict) or written.keys() != {"sha256"}:
+            return hashlib.sha256(Secret.parse(written).value.encode()).digest()
+        if not re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", str(written["sha256"])):
+            raise ValueError("sha256: expected 64 hexadecimal digits")
+        return bytes.fromhex(written["sha256"])
 
 
 class Url(_Value):
@@ -142,7 +166,7 @@ def parse_value(kind: Any, written: object) -> object:
 
 def value_schema(kind: type) -> dict[str, Any]:
     """The JSON Schema of each type above."""
-    if kind not in (Secret, Secrets):
+    if kind not in (Secret, Secrets, KeyHashes):
         return {"type": "string"}
     indirect = [
         {
@@ -151,7 +175,7 @@ def value_schema(kind: type) -> dict[str, Any]:
             "required": [key],
             "additionalProperties": False,
         }
-        for key in ("env", "file")
+        for key in ["env", "file"] + ["sha256"] * (kind is KeyHashes)
     ]
     one = [{"type": "string"}, *indirect]
     many = [{"type": "array", "items": {"anyOf": one}, "minItems": 1}]

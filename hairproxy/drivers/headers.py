@@ -109,7 +109,7 @@ class Translation:
             dropped = dropped.union(*named)
         headers = [header for header in headers if header[0].lower() not in dropped]
         if b"location" in fields or b"content-location" in fields:
-            workers = [worker.address, *self._settings.workers]
+            workers = [worker.address, *self._settings.urls]
             origin = self._public_origin or request.origin
             headers = relocate(headers, workers, origin, self._stripped, request)
         reply = Reply(response.code, headers + _UPGRADE if response.code == 101 else headers, body)

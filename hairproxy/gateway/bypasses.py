@@ -75,7 +75,7 @@ def bypasses(config: Config) -> list[str]:
 def _doors_by_server(config: Config, table: RouteTable[None]) -> Iterator[list[Door]]:
     servers: dict[tuple[str, int], set[tuple[str, str]]] = defaultdict(set)
     for name, upstream in config.upstreams.items():
-        for url in upstream.workers:
+        for url in upstream.urls:
             servers[_LOOPBACK.get(url.host, url.host), url.port].add((name, url.path))
     # The workers of one pool are all alike.
     for bases in sorted({tuple(sorted(one)) for one in servers.values()}):

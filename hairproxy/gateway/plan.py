@@ -53,7 +53,7 @@ def prepare(path: Path) -> Plan:
         raise ConfigError("\n".join(faults))
     trusts: dict[Tls, ClientTls] = {}
     for name, upstream in config.upstreams.items():
-        secure = any(worker.scheme == "https" for worker in upstream.workers)
+        secure = upstream.join or any(url.scheme == "https" for url in upstream.urls)
         if secure and upstream.tls not in trusts:
             try:
                 trusts[upstream.tls] = ClientTls(upstream.tls)

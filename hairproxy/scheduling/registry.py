@@ -54,7 +54,7 @@ class Registry:
         self, pool: Pool, settings: Upstream, elsewhere: dict[str, Worker]
     ) -> Iterator[Worker]:
         known = {worker.url: worker for worker in [*pool.leaving, *pool.workers]}
-        for address in settings.workers:
+        for address in settings.urls:
             worker = known.get(url := str(address))
             if worker is None:
                 probed = settings.health_check is not None
@@ -101,6 +101,6 @@ def _caps(upstreams: Mapping[str, Upstream]) -> dict[str, int]:
     caps: dict[str, int] = {}
     for settings in upstreams.values():
         if (cap := settings.dispatch.per_worker_concurrency) is not None:
-            for url in map(str, settings.workers):
+            for url in map(str, settings.urls):
                 caps[url] = min(cap, caps.get(url, cap))
     return caps

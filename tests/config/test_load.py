@@ -63,7 +63,7 @@ FAULTS = [
         {**POOL, "upstreams": {"a": {**POOL, "breaker": {"grup": "g"}}}},
         "upstreams.a.breaker.grup: unknown key; did you mean group?",
     ),
-    ({**POOL, "upstreams": {"a": {}}}, "upstreams.a.workers: is required"),
+    ({**POOL, "upstreams": {"a": {}}}, "upstreams.a.workers: needs at least one"),
     ({**POOL, "upstreams": {"default": W}}, "upstreams.default:"),
     ({"upstreams": {"a": W}, "shared_password": "s3cret"}, "shared_password: needs `workers`"),
     ({**POOL, "admin": {"listen": "tcp:1"}}, "admin.token: is required"),
@@ -208,7 +208,7 @@ class Loading(FolderCase):
             sloppy = re.sub(r'"(http://[\d.:]+)"', r'" \1/ "', text).replace("\n", "\r\n")
             for encoding in ("utf-8", "utf-8-sig", "utf-16"):
                 self.assertEqual(load(self.save(sloppy.encode(encoding))), clean)
-            hosts = {one.host for upstream in clean.upstreams.values() for one in upstream.workers}
+            hosts = {one.host for upstream in clean.upstreams.values() for one in upstream.urls}
             self.assertEqual(hosts, {"127.0.0.1"})
         self.assertIn("placeholder", next(checks.warnings(load(ROOT / "etc/config.example.json"))))
 

@@ -79,14 +79,14 @@ class Rules:
         self._require(not worker.drained, "a drained worker got work", worker.url)
         self._require(worker.url not in world.process.registry.drained, "a drained worker got work")
         upstream = world.config.upstreams.get(world.routes.get(work.path))
-        self._require(upstream and worker.address in upstream.workers, "work left its route")
+        self._require(upstream and worker.address in upstream.urls, "work left its route")
         self._require(exchange.fields.get(b"authorization") == work.upload, "credentials are lost")
         self._require(b"".join(exchange.upload.pieces) == work.upload, "the upload differs")
         spared_until, process = self._spared_until.get(worker, (0, None))
         spared = process is world.process and world.timeline.now < spared_until
         self._require(not spared, "a failing worker is not backed off", worker.url)
         # The cap that counts is the one in force when the work was sent.
-        naming = [one for one in world.config.upstreams.values() if worker.address in one.workers]
+        naming = [one for one in world.config.upstreams.values() if worker.address in one.urls]
         caps = (one.dispatch.per_worker_concurrency for one in naming)
         self._caps[work.name] = min(caps, default=0)
         work.worker = worker

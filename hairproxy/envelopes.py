@@ -1,4 +1,4 @@
-"""The two shapes of the gateway's own errors, and what the numeric shape's codes mean."""
+"""The three shapes of the gateway's own errors, and what the numeric shape's codes mean."""
 
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Reply
@@ -20,6 +20,15 @@ _POOL_UNAVAILABLE = frozenset(
         Cause.STOPPING,
     }
 )
+
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# The codes that OpenAI's clients look for. Any other cause goes by its own label.
+_OPENAI_CODES = {
+    Cause.UNKNOWN_MODEL: "model_not_found",
+    Cause.INVALID_TOKEN: "invalid_api_key",
+    Cause.RATE_LIMITED: "rate_limit_exceeded",
+    Cause.QUOTA_EXCEEDED: "insufficient_quota",
+}
 
 
 def is_refusal(code: int | None) -> bool:
@@ -44,6 +53,13 @@ def error_reply(exchange: Exchange, error: GatewayError, numeric_as_200: bool = 
         status = 200 if numeric_as_200 else status
         body = {"code": UNAVAILABLE_CODE, "message": message, "request_id": request_id}
         body["data"] = error.details
+    elif exchange.errors == "openai":
+        kind = _OPENAI_TYPES.get(
+            status, "server_error" if status >= 500 else "invalid_request_error"
+        )
+        code = _OPENAI_CODES.get(error.cause, error.cause.label)
+        param = "model" if error.cause is Cause.UNKNOWN_MODEL else None
+        body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
     else:
         about = {"code": error.cause.code, "message": message, "request_id": request_id}
         more = {"retry_after": retry_after, "details": error.details}

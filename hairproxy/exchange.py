@@ -88,8 +88,8 @@ class Exchange:
     # If it is run as a job: an id that stays the same over restarts.
     job_id: str | None = None
 
-    # What its route makes of it.
-    numeric_errors: bool | None = None
+    # What its route makes of it. `errors` is the shape of the gateway's own.
+    errors: str | None = None
     public = False
     websocket = False
 
@@ -98,6 +98,10 @@ class Exchange:
         self.fields = fields
         self.record = Record(now)
         self.cancellation = Cancellation()
+
+    @property
+    def numeric_errors(self) -> bool:
+        return self.errors == "numeric"
 
     def release(self) -> None:
         self.incoming = None

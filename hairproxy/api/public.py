@@ -121,7 +121,7 @@ class PublicSite(GatewaySite):
         jobs, verifier = self.gateway.jobs, self.gateway.verifier
         assert jobs is not None
         job = await jobs.get(job_id)
-        exchange.numeric_errors = job.numeric_errors
+        exchange.errors = job.errors
         if job.user is not None and not _has_key(exchange, key_of(job)):
             authorization = exchange.fields.get(b"authorization")
             if verifier is None:
@@ -137,14 +137,14 @@ class PublicSite(GatewaySite):
         exchange = request.exchange
         match = self.gateway.routes.resolve(request.path)
         exchange.request = replace(exchange.request, route=match.name)
-        exchange.numeric_errors = match.route.errors == "numeric"
+        exchange.errors = match.handler.errors
         exchange.public = not match.guard.token
         exchange.websocket = request.head.wants_websocket and match.handler.tunnels
         if address.HEADER in exchange.fields:
             jobs, pool = self.gateway.config.jobs, match.handler.destination.pool
             # Where there are no jobs it is the upstream's header, like any other.
             if jobs is not None and pool.capped:
-                own_protocol = pool.settings.kind == "comfyui" and match.route.workflow is None
+                own_protocol = pool.settings.comfyui and match.route.workflow is None
                 address.check_use(exchange, jobs.webhooks, not (own_protocol or exchange.websocket))
         return match.handler.handle(exchange)
 
@@ -169,10 +169,10 @@ class PublicSite(GatewaySite):
 
     def refusal(self, exchange: Exchange, error: GatewayError) -> Reply:
         config = self.gateway.config
-        if exchange.numeric_errors is None:
+        if exchange.errors is None:
             match = self.gateway.routes.find(exchange.request.path)
-            numeric = match.route.errors == "numeric" if match else config.unrouted_numeric
-            exchange.numeric_errors = numeric
+            unrouted = "numeric" if config.unrouted_numeric else "action_state"
+            exchange.errors = match.handler.errors if match else unrouted
         # An <img> or a download cannot read a code out of a 200.
         as_200 = config.numeric_errors_as_200 and not exchange.request.route.startswith(
             names.URL_PREFIX

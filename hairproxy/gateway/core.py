@@ -125,8 +125,8 @@ class Gateway:
         guard = match.guard
         if match.name != request.route and (guard.roles or (guard.token and request.user is None)):
             return None
-        destination = match.handler.destination
-        return destination if destination.pool.settings.kind == request.kind else None
+        destination, bundled = match.handler.destination, request.kind == "comfyui"
+        return destination if destination.pool.settings.comfyui == bundled else None
 
     @property
     def view(self) -> FleetView:

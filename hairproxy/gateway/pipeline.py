@@ -43,6 +43,7 @@ class Chain(NamedTuple):
     handle: Handler
     destination: Destination
     tunnels: bool
+    errors: str
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Pipeline:
             handler = break_circuit(circuit, self.clock, handler)
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
-        comfyui = pool.settings.kind == "comfyui"
+        comfyui = pool.settings.comfyui
         if comfyui:
             handler = self._comfyui_handler(route, stripped, handler)
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
@@ -88,7 +89,7 @@ class Pipeline:
         handler = self._limited(route, "address", handler)
         tunnels = not pool.capped if route.websocket is None else route.websocket
         tunnels = route.workflow is None if comfyui else tunnels
-        return Chain(handler, self._destination(route, stripped), tunnels)
+        return Chain(handler, self._destination(route, stripped), tunnels, config.errors_of(route))
 
     def _comfyui_handler(self, route: Route, stripped: bytes, following: Handler) -> Handler:
         assert self.comfy is not None
@@ -101,12 +102,12 @@ class Pipeline:
     def _destination(self, route: Route, stripped: bytes) -> Destination:
         pool, circuit = self.pools[route.upstream], self.circuits.get(route.upstream)
         driver: Driver
-        if pool.settings.kind == "comfyui":
+        if pool.settings.comfyui:
             assert self.comfy is not None
             driver = self.comfy.workers.driver(self.accesses[pool.name])
         else:
             driver = self._http_driver(route, stripped)
-        stores_images = bool(route.offload) or pool.settings.kind == "comfyui"
+        stores_images = self.config.stores_images_of(route)
 
         def obstacle() -> GatewayError | None:
             return self.images.files.obstacle() if stores_images else None

@@ -52,7 +52,7 @@ class Offload:
         self, exchange: Exchange, reply: Reply, body: Stream, fields: Fields, whole: bool
     ) -> Answer:
         """Change the reply in place. Unless it must be `whole`, a stream stays one."""
-        strict = bool(exchange.numeric_errors) and is_json_type(fields.get(b"content-type", b""))
+        strict = exchange.numeric_errors and is_json_type(fields.get(b"content-type", b""))
         kind, encoding = Body.OTHER, fields.get(b"content-encoding", b"").strip().lower()
         reply.body = peeked = Peeked(body)
         # Without rules only the code is wanted, which a long reply does not have.

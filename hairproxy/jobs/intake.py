@@ -31,7 +31,7 @@ def new_job(
         replace(request, headers=stored),
         upstream,
         request.user,
-        bool(exchange.numeric_errors),
+        exchange.numeric_errors,
         key,
         fingerprint,
         now,
@@ -41,4 +41,5 @@ def new_job(
         webhook_url=webhook_url,
         webhook_digest=webhook_url and address.digest(webhook_url),
         result_key=new_id() if guarded and webhook_url else None,
+        openai_errors=exchange.errors == "openai",
     )

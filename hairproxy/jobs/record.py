@@ -65,6 +65,13 @@ class Job(msgspec.Struct, frozen=True):
     webhook_digest: str | None = None
     # It opens the result to the webhook's receiver, which has no token either.
     result_key: str | None = None
+    openai_errors: bool = False
+
+    @property
+    def errors(self) -> str:
+        if self.numeric_errors:
+            return "numeric"
+        return "openai" if self.openai_errors else "action_state"
 
     @property
     def finished(self) -> bool:

@@ -137,7 +137,7 @@ class Runner:
     def _open(self, job: Job, request: Request, step: Step, waits: bool) -> OpenJob:
         now = self.clock.seconds()
         exchange = Exchange(request, fields_of(request.headers), now)
-        exchange.numeric_errors, exchange.job_id = job.numeric_errors, job.id
+        exchange.errors, exchange.job_id = job.errors, job.id
         until = now + job.created + self.settings.wait_seconds - self.wall_clock()
         self.open[job.id] = opened = OpenJob(self, job, step, exchange, until if waits else None)
         return opened

@@ -10,14 +10,8 @@ from hairproxy.config.values import BaseUrl, KeyHashes, Network, Secret, Secrets
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
-PRIVATE_NETWORKS = (
-    "127.0.0.0/8",
-    "::1",
-    "10.0.0.0/8",
-    "172.16.0.0/12",
-    "192.168.0.0/16",
-    "fc00::/7",
-)
+LOOPBACK_NETWORKS = ("127.0.0.0/8", "::1")
+PRIVATE_NETWORKS = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7")
 
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Count = Annotated[int, Meta(ge=1)]
@@ -91,7 +85,7 @@ class Join(Section, frozen=True):
     token: Secrets
     ttl_seconds: Seconds = 30
     networks: Annotated[list[Network], Meta(min_length=1)] = field(
-        default_factory=lambda: [Network.parse(one) for one in PRIVATE_NETWORKS]
+        default_factory=lambda: list(map(Network.parse, LOOPBACK_NETWORKS + PRIVATE_NETWORKS))
     )
     max_workers: Count = 1000
 
@@ -293,7 +287,7 @@ class Settings(Section, frozen=True, kw_only=True):
     cors: Cors | None = None
     rate_limit: RateLimit | None = None
     trusted_proxies: list[Network] = field(
-        default_factory=lambda: [Network.parse("127.0.0.0/8"), Network.parse("::1")]
+        default_factory=lambda: list(map(Network.parse, LOOPBACK_NETWORKS))
     )
     max_body_bytes: Amount = 10 * MIB
     limits: Limits = Limits()

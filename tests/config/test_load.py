@@ -231,6 +231,7 @@ class Reference(FolderCase):
         page = (ROOT / "docs/configuration.md").read_text()
         tables = dict(re.findall(r"<!-- (\w+) -->\n\n((?:\|.*\n)+)", page))
         types = json_schema()["$defs"]
+        types["WorkerEntry"] = types["WorkerEntry"]["anyOf"][-1]
         self.assertEqual(set(tables), set(types))
         for name, table in tables.items():
             rows = dict(re.findall(r"^\| `(\S+)` \|(.*?)\|", table, re.MULTILINE))

@@ -1,6 +1,8 @@
 """Child processes on loopback: a real twistd, and the servers around it."""
 
+import atexit
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -16,13 +18,23 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 
 # Below the range that the kernel hands out, so that no outgoing connection can take one.
-# Each of pytest's parallel processes has a range of its own.
-_lane = int(os.environ.get("PYTEST_XDIST_WORKER", f"gw{os.getpid()}")[2:]) % 10
-_ports = itertools.cycle(range(12000 + _lane * 2000, 14000 + _lane * 2000))
+LANES = range(12000, 32000, 500)
+
+
+@functools.cache
+def _own_ports():
+    """A process owns a lane by holding its first port, so no other run on the machine uses it."""
+    claim = socket.socket()
+    atexit.register(claim.close)
+    for first in reversed(LANES):
+        with contextlib.suppress(OSError):
+            claim.bind(("127.0.0.1", first))
+            return itertools.cycle(range(first + 1, first + LANES.step))
+    raise AssertionError(f"all {len(LANES)} lanes of ports are taken by other test processes")
 
 
 def free_port():
-    for port in _ports:
+    for port in _own_ports():
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port

@@ -7,7 +7,11 @@ from urllib.parse import parse_qsl
 
 from hairproxy.comfyui.bundle import File, Manifest, pack
 from hairproxy.comfyui.fields import Value, extension_for, typed
-from hairproxy.comfyui.forms import (
+from hairproxy.comfyui.jsonform import MAX_OUTLINE_BYTES, JsonForm
+from hairproxy.comfyui.workflow import SavedWorkflow
+from hairproxy.errors import Cause, GatewayError, wrong_method
+from hairproxy.exchange import Exchange, Handler, Reply
+from hairproxy.forms import (
     MAX_PARTS,
     Part,
     bad_field,
@@ -16,10 +20,6 @@ from hairproxy.comfyui.forms import (
     read_parts,
     run_on,
 )
-from hairproxy.comfyui.jsonform import MAX_OUTLINE_BYTES, JsonForm
-from hairproxy.comfyui.workflow import SavedWorkflow
-from hairproxy.errors import Cause, GatewayError
-from hairproxy.exchange import Exchange, Handler, Reply
 from hairproxy.images.media import extension_of
 from hairproxy.images.sniff import is_json_type
 from hairproxy.images.syntax import BOM
@@ -51,7 +51,7 @@ def fill_workflow(
 
     async def stage(exchange: Exchange) -> Reply:
         if exchange.request.method != b"POST":
-            raise GatewayError(Cause.WRONG_METHOD, "use POST", headers=((b"Allow", b"POST"),))
+            raise wrong_method([b"POST"])
         # To pass over it would run the workflow with the saved value.
         for name, _ in parse_qsl(exchange.request.query.decode("latin-1")):
             if name in workflow.fields:

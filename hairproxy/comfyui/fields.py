@@ -7,8 +7,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from hairproxy.comfyui.fileinputs import Role, names_a_file, split_annotation
-from hairproxy.comfyui.forms import Part, bad_field
 from hairproxy.comfyui.jsonform import Number
+from hairproxy.forms import Part, bad_field
 from hairproxy.images.media import CONTENT_TYPES, extension_of
 
 Value = str | int | float | bool

@@ -5,7 +5,8 @@ import re
 from collections.abc import Set
 from typing import Any
 
-from hairproxy.comfyui.forms import (
+from hairproxy.errors import Cause, GatewayError
+from hairproxy.forms import (
     MAX_PARTS,
     MAX_TEXT_BYTES,
     Contents,
@@ -14,7 +15,6 @@ from hairproxy.comfyui.forms import (
     large_piece,
     run_on,
 )
-from hairproxy.errors import Cause, GatewayError
 from hairproxy.images.decoder import HEAD_BYTES, Decoder, NotBase64
 from hairproxy.images.syntax import NotJson, string_end
 from hairproxy.runtime import Threads

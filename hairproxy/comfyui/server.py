@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from hairproxy.comfyui import forms
+from hairproxy import forms
 from hairproxy.comfyui.pooled.audience import Audience
 from hairproxy.comfyui.pooled.calls import Call, long_json, paths_meant
 from hairproxy.comfyui.pooled.catalog import Catalog

@@ -4,7 +4,7 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hairproxy.comfyui import forms
+from hairproxy import forms
 from hairproxy.streams import Whole, read_all
 from tests.comfyui.workflows import MULTIPART, WorkflowCase, multipart
 from tests.support.properties import SEEDED

@@ -12,11 +12,11 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 from twisted.trial.unittest import TestCase
 
-from hairproxy.comfyui.forms import Part
 from hairproxy.comfyui.pooled import files, prompts, submitting
 from hairproxy.comfyui.pooled.owner import Owner
 from hairproxy.config.schema import Jobs
 from hairproxy.errors import GatewayError
+from hairproxy.forms import Part
 from hairproxy.runtime import Event, Threads, gather
 from hairproxy.spool import Spool
 from hairproxy.storage.asyncstore import AsyncStore

@@ -3,7 +3,7 @@ import json
 from unittest import mock
 from urllib.parse import urlencode
 
-from hairproxy.comfyui import forms
+from hairproxy import forms
 from hairproxy.comfyui.bundle import read_manifest
 from hairproxy.comfyui.endpoint import fill_workflow
 from hairproxy.comfyui.jsonform import JsonForm

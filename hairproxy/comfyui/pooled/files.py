@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hairproxy.comfyui import forms
+from hairproxy import forms
 from hairproxy.comfyui.fileinputs import split_annotation
 from hairproxy.comfyui.pooled.owner import Owner
 from hairproxy.config.schema import GIB

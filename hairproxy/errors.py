@@ -73,5 +73,9 @@ def wrong_method(allowed: Iterable[bytes]) -> GatewayError:
     return GatewayError(Cause.WRONG_METHOD, "this path does not take that method", None, allow)
 
 
+def unknown_model(name: str) -> GatewayError:
+    return GatewayError(Cause.UNKNOWN_MODEL, f"no worker has the model {name}")
+
+
 def internal_error() -> GatewayError:
     return GatewayError(Cause.INTERNAL, "the gateway failed; its log has the details")

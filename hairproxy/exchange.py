@@ -13,6 +13,7 @@ from hairproxy.trace import Trace
 
 # Where in a body an image's URL belongs, and the image's name.
 Link = tuple[int, str]
+Models = tuple[str, ...]
 
 
 class Request(msgspec.Struct, frozen=True, gc=False):
@@ -35,6 +36,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     user: str | None = None
     # The kind of worker that can make sense of the body.
     kind: str = "http"
+    # What a worker must load for it: one name, or the model files of a ComfyUI prompt.
+    models: Models = ()
 
     @property
     def path(self) -> bytes:

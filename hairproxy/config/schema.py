@@ -116,6 +116,11 @@ class Upstream(Section, frozen=True):
         return self.dispatch.per_worker_concurrency is not None
 
     @property
+    def has_gpus(self) -> bool:
+        """Whether its workers' time is GPU time, and not that of a plain service."""
+        return self.capped or self.kind == "openai"
+
+    @property
     def breaker_settings(self) -> Breaker | None:
         if isinstance(self.breaker, Breaker):
             return self.breaker

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from hairproxy.drivers.run import RunFailed, Trouble
 from hairproxy.exchange import Exchange
+from hairproxy.forwarding.accounts import Bill
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.waiting import Grant
@@ -21,7 +22,12 @@ class Follower(Protocol):
 
 
 class Attempt:
+    bill: Bill | None = None
+
     _reported = False
+    # The bill goes out once both are known: whether the caller pays, and for how long.
+    _billed: bool | None = None
+    _gpu_seconds: float | None = None
 
     def __init__(self, pool: Pool, grant: Grant, ticket: Ticket, follower: Follower | None) -> None:
         self._follower = follower
@@ -66,3 +72,18 @@ class Attempt:
             self._pool.freed(self._worker)
         else:
             self._lease.release()
+        self._gpu_seconds = self._pool.clock.seconds() - self._lease.started
+        self._send_bill()
+
+    def never_began(self) -> None:
+        self._gpu_seconds = 0
+        self._lease.release()
+
+    def settle(self, billed: bool) -> None:
+        self._billed = billed
+        self._send_bill()
+
+    def _send_bill(self) -> None:
+        if self.bill is not None and self._billed is not None and self._gpu_seconds is not None:
+            bill, self.bill = self.bill, None
+            bill(self._gpu_seconds if self._billed and not self._reported else 0)

@@ -12,6 +12,7 @@ from hairproxy.config.schema import Upstream
 from hairproxy.drivers.run import Driver, Rejected, RunFailed, Trouble, Unsuited
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Answer, Exchange, Reply, Request
+from hairproxy.forwarding.accounts import Accounts
 from hairproxy.forwarding.attempt import Attempt, Follower
 from hairproxy.forwarding.retries import Fault, Retries
 from hairproxy.scheduling.balancer import Balancer
@@ -21,6 +22,9 @@ from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.waiting import Grant, WaitQueue
 
 Obstacle = Callable[[], GatewayError | None]
+
+# A caller that gives work up pays for what it has used.
+_CALLERS_OWN = (Reason.CLIENT_LEFT, Reason.JOB_CANCELLED)
 
 
 class Destination(NamedTuple):
@@ -32,6 +36,8 @@ class Destination(NamedTuple):
     # Why not even a free worker could serve a request now; and a job, which passes no breaker.
     obstacle: Obstacle
     job_obstacle: Obstacle
+    # False for control calls, which are no work for a GPU.
+    slot: bool = True
 
 
 class JobHooks(Follower, Protocol):
@@ -70,7 +76,9 @@ class Forwarder:
         clock: IReactorTime,
         find: Callable[[Request], Destination | None],
         observer: Observer,
+        accounts: Accounts,
     ) -> None:
+        self.accounts = accounts
         self.clock = clock
         self.find = find
         self.observer = observer
@@ -143,11 +151,17 @@ class Delivery:
         if destination is None:
             return self._forwarder.nowhere
         pool = destination.pool
-        return pool.scheduler if pool.capped and not self.exchange.websocket else pool.balancer
+        return pool.scheduler if pool.capped and self._is_work(destination) else pool.balancer
+
+    def _is_work(self, destination: Destination) -> bool:
+        return destination.pool.has_gpus and destination.slot and not self.exchange.websocket
 
     def _obstacle(self) -> GatewayError | None:
         if self._destination is None:
             return _route_gone()
+        if self._is_work(self._destination):
+            if error := self._forwarder.accounts.obstacle(self.exchange.request):
+                return error
         if self._job is None:
             return self._destination.obstacle()
         return self._destination.job_obstacle() or self._job.obstacle()
@@ -203,29 +217,37 @@ class Delivery:
         """Return the reply, or None to wait for a worker again. Raise if there will be neither."""
         destination = self._destination
         assert destination is not None
+        request, pool = self.exchange.request, destination.pool
+        attempt, billed = Attempt(pool, grant, self._ticket, self._job), False
+        if self._is_work(destination):
+            attempt.bill = self._forwarder.accounts.started(request, pool.usual_seconds(request))
         try:
-            answer = await self._run(destination, grant)
+            answer = await self._run(destination, grant, attempt)
             if self._retries is not None and destination.pool.capped:
                 for worker in self._retries.to_blame(served_by=grant.worker):
                     destination.pool.blame(worker)
-            return await self._accept(answer)
+            reply = await self._accept(answer)
+            billed = True
+            return reply
         except (RunFailed, GatewayError) as failure:
+            billed = self.exchange.cancellation.reason in _CALLERS_OWN
             self._after_failure(failure, destination.pool, grant)
+        finally:
+            attempt.settle(billed)
         self._look_up()
         if self._job is not None:
             self._job.returned()
         return None
 
-    async def _run(self, destination: Destination, grant: Grant) -> Answer:
+    async def _run(self, destination: Destination, grant: Grant, attempt: Attempt) -> Answer:
         exchange, job, pool = self.exchange, self._job, destination.pool
         if job is not None:
             try:
                 await job.offered()
             except BaseException:
-                grant.lease.release()
+                attempt.never_began()
                 raise
         exchange.record.begin_attempt(grant.worker.url)
-        attempt = Attempt(pool, grant, self._ticket, job)
         failed = True
         try:
             answer = await destination.driver.run(exchange, grant.worker, attempt, job is not None)

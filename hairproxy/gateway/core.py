@@ -14,6 +14,7 @@ from hairproxy.config.values import ConfigError
 from hairproxy.drivers.access import Access
 from hairproxy.drivers.probe import probe
 from hairproxy.exchange import Request
+from hairproxy.forwarding.accounts import NoAccounts
 from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.gateway import backends
 from hairproxy.gateway.pipeline import Chain, Pipeline
@@ -62,7 +63,7 @@ class Gateway:
         self.registry = self.deployment.registry
         self.feed = self.deployment.feed
         self.recorder = Recorder(reactor)
-        self.forwarder = Forwarder(reactor, self._destination, self.recorder)
+        self.forwarder = Forwarder(reactor, self._destination, self.recorder, NoAccounts())
         self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
         spool_threads = Threads(reactor, "spool", 4)
         self.uploads, self.replies = (

@@ -1,6 +1,7 @@
 """Builds each route's chain of stages and its destination, and owns the order of the stages.
 
-    rate limit by address → token and roles → rate limit by user → body → jobs → breaker → forward
+    rate limit by address → token and roles → rate limit by user → body → model → jobs → breaker
+    → forward
 
 A stage that is off is not in the chain.
 """
@@ -33,6 +34,8 @@ from hairproxy.stages.auth import authenticate, token_from_query
 from hairproxy.stages.body import receive_body
 from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
+from hairproxy.stages.model import name_model
+from hairproxy.stages.openai import list_models
 from hairproxy.stages.ratelimit import Buckets, SharedTake, limit_rate
 
 if TYPE_CHECKING:
@@ -76,6 +79,10 @@ class Pipeline:
             handler = break_circuit(circuit, self.clock, handler)
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
+        if route.model_from:
+            handler = name_model(route.model_from.strip(), pool, self.threads, handler)
+        if pool.settings.kind == "openai":
+            handler = list_models(pool, stripped, handler)
         comfyui = pool.settings.comfyui
         if comfyui:
             handler = self._comfyui_handler(route, stripped, handler)
@@ -115,7 +122,7 @@ class Pipeline:
         def job_obstacle() -> GatewayError | None:
             return obstacle() or (circuit.obstacle(self.clock.seconds()) if circuit else None)
 
-        return Destination(pool, driver, route.priority, obstacle, job_obstacle)
+        return Destination(pool, driver, route.priority, obstacle, job_obstacle, route.slot)
 
     def _http_driver(self, route: Route, stripped: bytes) -> HttpDriver:
         config, access = self.config, self.accesses[route.upstream]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import Upstream
+from hairproxy.exchange import Request
 from hairproxy.runtime import Deadline, Signal, log
 from hairproxy.scheduling.balancer import Balancer
 from hairproxy.scheduling.health import State
@@ -31,6 +32,7 @@ class Pool:
         self.name = name
         self.settings = settings
         self.capped = settings.capped
+        self.has_gpus = settings.has_gpus
         self.roster = Roster(settings)
         self.scheduler = Scheduler(clock, self.roster, permits, times)
         self.balancer = Balancer(clock, self.roster)
@@ -53,12 +55,24 @@ class Pool:
     def waiting(self) -> int:
         return len(self.scheduler) + len(self.balancer)
 
+    def usual_seconds(self, request: Request) -> float | None:
+        """How long a worker is likely to take over it, if anything has been measured."""
+        return self.scheduler.job_seconds
+
+    async def first_probes(self, seconds: float) -> None:
+        """Wait, for so long at most, until every worker has been probed once."""
+        until = self.clock.seconds() + seconds
+        while any(one.health.state is State.UNKNOWN for one in self.workers):
+            if not await self.reviewed.wait(until - self.clock.seconds()):
+                break
+
     def configure(self, settings: Upstream, workers: list[Worker]) -> None:
         """Nothing is dispatched until `review`, so waiting requests can be rerouted first."""
         before = [*self.workers, *self.leaving]
         self.leaving = [one for one in before if one.leases and one not in workers]
         self.settings = self.roster.settings = settings
-        self.capped, self.roster.workers = settings.capped, workers
+        self.capped, self.has_gpus = settings.capped, settings.has_gpus
+        self.roster.workers = workers
         self.roster.update(self.clock.seconds())
         for worker in workers if self.capped else ():
             # What was sent before there was a cap counts against it.

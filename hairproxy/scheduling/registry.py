@@ -54,15 +54,16 @@ class Registry:
         self, pool: Pool, settings: Upstream, elsewhere: dict[str, Worker]
     ) -> Iterator[Worker]:
         known = {worker.url: worker for worker in [*pool.leaving, *pool.workers]}
-        for address in settings.urls:
-            worker = known.get(url := str(address))
+        for entry in settings.workers:
+            worker = known.get(url := str(entry.url))
             if worker is None:
                 probed = settings.health_check is not None
-                worker = Worker(self._clock, address, self.slots_at(url), probed)
+                worker = Worker(self._clock, entry, self.slots_at(url), probed)
                 # Under a new name it is still the worker that asked for a rest, or was blamed.
                 if url in elsewhere:
                     worker.health.resting_until = elsewhere[url].health.resting_until
                     worker.health.blamed_until = elsewhere[url].health.blamed_until
+            worker.configure(entry)
             worker.drained = url in self.drained
             yield worker
 
@@ -100,7 +101,8 @@ def _caps(upstreams: Mapping[str, Upstream]) -> dict[str, int]:
     """If two upstreams name one URL, they share the lower cap."""
     caps: dict[str, int] = {}
     for settings in upstreams.values():
-        if (cap := settings.dispatch.per_worker_concurrency) is not None:
-            for url in map(str, settings.urls):
+        if (usual := settings.dispatch.per_worker_concurrency) is not None:
+            for entry in settings.workers:
+                url, cap = str(entry.url), entry.slots or usual
                 caps[url] = min(cap, caps.get(url, cap))
     return caps

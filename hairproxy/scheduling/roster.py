@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 
 from hairproxy.config.schema import Upstream
+from hairproxy.errors import GatewayError, unknown_model
+from hairproxy.exchange import Models
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.worker import Worker
 
@@ -34,6 +36,12 @@ class Roster:
         self.rested_at = min((one.health.resting_until for one in self.hopeful), default=0)
         times = (time for one in up for time in (one.health.blamed_until, one.health.resting_until))
         return min((time for time in times if time > now), default=math.inf)
+
+    def unknown(self, models: Models) -> GatewayError | None:
+        menus = {one.models for one in self.workers}
+        if not menus or any(menu is None or menu.issuperset(models) for menu in menus):
+            return None
+        return unknown_model(" with ".join(models))
 
     def has_other_than(self, tried: Collection[str]) -> bool:
         """Whether a worker that has not been tried is online, or may be after its next probe."""

@@ -1,8 +1,11 @@
 """A worker as one upstream knows it."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from twisted.internet.interfaces import IReactorTime
 
-from hairproxy.config.values import BaseUrl
+from hairproxy.config.schema import WorkerEntry, as_list
 from hairproxy.scheduling.health import Health
 from hairproxy.scheduling.slots import Lease, Slots
 from hairproxy.scheduling.times import smoothed
@@ -10,11 +13,18 @@ from hairproxy.scheduling.times import smoothed
 # An older measurement is forgotten, so that one slow job does not bench a worker for good.
 SPEED_MEMORY_SECONDS = 600
 
+# The names of the models that a worker has; None if it takes any.
+Menu = frozenset[str] | None
+# What an OpenAI-style server says of each of its models, by name.
+Listing = dict[str, dict[str, Any]]
+
 
 class Worker:
-    def __init__(self, clock: IReactorTime, address: BaseUrl, slots: Slots, probed: bool) -> None:
-        self.address = address
-        self.url = str(address)
+    def __init__(self, clock: IReactorTime, entry: WorkerEntry, slots: Slots, probed: bool) -> None:
+        self.address = entry.url
+        self.url = str(entry.url)
+        self.listed: Listing | None = None
+        self.configure(entry)
         self.slots = slots
         self.health = Health(probed)
         self.drained = False
@@ -23,6 +33,14 @@ class Worker:
         self.busy_seconds = 0.0
         self._clock = clock
         self._speeds: dict[str, tuple[float, float]] = {}
+
+    def configure(self, entry: WorkerEntry) -> None:
+        self.entry = entry
+        self.models: Menu = None
+        if entry.models is not None:
+            self.models = frozenset(as_list(entry.models))
+        elif self.listed is not None:
+            self.models = frozenset(_names(self.listed))
 
     def take(self, lease: Lease) -> None:
         self.leases[lease] = None
@@ -38,3 +56,11 @@ class Worker:
 
     def record_job(self, route: str, seconds: float, now: float) -> None:
         self._speeds[route] = smoothed(self.job_seconds(route, now), seconds), now
+
+
+def _names(listed: Listing) -> Iterator[str]:
+    """Ollama takes a name without its usual tag, and llama.cpp lists further names."""
+    for name, about in listed.items():
+        yield from (name, name.removesuffix(":latest"))
+        aliases = about.get("aliases")
+        yield from map(str, aliases if isinstance(aliases, list) else ())

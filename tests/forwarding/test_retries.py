@@ -21,7 +21,7 @@ class Verdicts(SynchronousTestCase):
         """
         urls = [f"http://127.0.0.1:{port + 1}" for port in range(workers)]
         roster = Roster(parse({"workers": urls, "dispatch": dispatch}).upstreams["default"])
-        roster.workers = [Worker(Clock(), url, None, False) for url in roster.settings.urls]
+        roster.workers = [Worker(Clock(), one, None, False) for one in roster.settings.workers]
         roster.update(0)
         ticket = Ticket("r", "/", "client", job, lambda: None)
         self.workers, self.retries, self.pauses, verdicts = roster.workers, Retries(ticket), [], ""

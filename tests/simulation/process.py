@@ -3,6 +3,7 @@
 from twisted.internet.defer import Deferred
 
 from hairproxy.feed import Feed
+from hairproxy.forwarding.accounts import NoAccounts
 from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.files import JobFiles
@@ -38,7 +39,7 @@ class Process:
         self.registry = Registry(
             clock, self.permits, times, lambda _, worker: world.gpus[worker.url].probe(clock)
         )
-        self.forwarder = Forwarder(clock, self._destination, Unobserved())
+        self.forwarder = Forwarder(clock, self._destination, Unobserved(), NoAccounts())
         self.uploads = Spool("uploads", NoThreads())
         self.uploads.set_limits(1 << 30, 1 << 30)
         self.ledger = Ledger(clock, world.table, world.job_ended)

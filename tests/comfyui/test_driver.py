@@ -35,7 +35,8 @@ def shared_gateway():
     folder, port = tempfile.mkdtemp(prefix="hairproxy-"), free_port()
     atexit.register(shutil.rmtree, folder)
     admin = {"listen": f"tcp:{port}:interface=127.0.0.1", "token": "test-admin-token"}
-    gateway = Gateway({"workers": ["http://127.0.0.1:1"], "jobs": {}, "admin": admin}, folder)
+    config = {"workers": ["http://127.0.0.1:1"], "jobs": {}, "admin": admin}
+    gateway = Gateway(config, folder, forked=True)
     atexit.register(gateway.start().kill)
     del gateway.config["workers"]
     return gateway, port

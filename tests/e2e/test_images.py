@@ -117,6 +117,7 @@ class Offload(ImageCase):
             call.chunk(b'"}}')
             call.chunk(b"")
 
+        self.forked = False
         self.start_pool(self.worker(huge))
         before = self.gateway.peak_megabytes()
         self.assertIn("film_url", self.post().json()["data"])

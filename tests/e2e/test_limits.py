@@ -85,6 +85,8 @@ class Deadlines(GatewayCase):
 
 
 class Resources(GatewayCase):
+    forked = False
+
     def test_the_cap_on_connections(self):
         self.start_pool(self.worker(), limits={"max_connections": 3})
         held = [self.connect(GET) for _ in range(3)]

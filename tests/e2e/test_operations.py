@@ -24,6 +24,8 @@ def wanting(password):
 
 
 class Start(GatewayCase):
+    forked = False
+
     def twistd(self, *arguments):
         command = [BIN / "twistd", *arguments]
         return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=60)

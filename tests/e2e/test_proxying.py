@@ -225,6 +225,7 @@ class Streams(GatewayCase):
             finally:
                 ended.set()
 
+        self.forked = False
         self.start_edge(self.worker(flood), limits={"write_idle_seconds": 1})
         before = self.gateway.peak_megabytes()
         self.connect(b"GET / HTTP/1.1\r\nHost: h\r\nX-Request-Id: stalled\r\n\r\n")
@@ -292,6 +293,7 @@ class Tunnels(GatewayCase):
             call.send(call.stream.read(5))
             call.hang_up()
 
+        self.forked = False
         self.start_edge(self.worker(switch))
         before = self.gateway.info.num_fds()
         upgrade = b"GET / HTTP/1.1\r\nHost: h\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"

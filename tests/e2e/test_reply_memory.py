@@ -12,6 +12,8 @@ READERS = 30
 
 
 class SlowReaders(JobHelpers, GatewayCase):
+    forked = False
+
     def stalled(self, request):
         client = socket.socket()
         self.addCleanup(client.close)

@@ -4,7 +4,6 @@ import http.client
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import httpx
 from twisted.trial.unittest import SynchronousTestCase
 
+from tests.support import forking
 from tests.support.processes import BIN, Gateway, free_port, until
 from tests.support.workers import Worker
 
@@ -34,6 +34,9 @@ class FolderCase(SynchronousTestCase):
 class GatewayCase(FolderCase):
     """`self.gateway` is the latest one started. No gateway may log a traceback."""
 
+    # Tests of start-up, memory and descriptors turn this off, to run the twistd command itself.
+    forked = True
+
     def setUp(self):
         super().setUp()
         self.threads = ThreadPoolExecutor(64)
@@ -47,6 +50,8 @@ class GatewayCase(FolderCase):
     def start(self, config, verify=False, **options):
         config = {"limits": {}, **config}
         config["limits"] = {"stop_seconds": 1, **config["limits"]}
+        # A prefix, an environment or a descriptor of its own needs a new interpreter.
+        options.setdefault("forked", self.forked and options.keys() <= {"port"})
         gateway = self.gateway = Gateway(config, self.folder, **options).start()
         self.addCleanup(self._stop, gateway)
         gateway.http = self.http = httpx.Client(
@@ -93,8 +98,7 @@ class GatewayCase(FolderCase):
         until(lambda: self.gateway.log.count("] reloaded ") > before, what="a reload")
 
     def cli(self, *arguments):
-        command = [BIN / "hairproxy", *map(str, arguments)]
-        return subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=60)
+        return forking.run([BIN / "hairproxy", *map(str, arguments)], self.folder, timeout=60)
 
     def post(self, body=b"photo", path=GROW, **options):
         return self.http.post(path, content=body, **options)

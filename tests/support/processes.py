@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.forking import Fork
+
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 
@@ -56,18 +58,23 @@ def listening(port):
 
 
 class Process:
-    def __init__(self, command, folder, port=None, env=None, **options):
+    def __init__(self, command, folder, port=None, env=None, forked=False, **options):
+        """A Python script starts much faster if `forked`, but shares its libraries' memory."""
         self.command, self.folder, self.port = [*map(str, command)], Path(folder), port
         self.log_path = self.folder / f"{Path(self.command[0]).name}-{port}.log"
         self._options = {"env": {**os.environ, **(env or {})}, **options}
+        self._forked = forked
         self.child = None
 
     def start(self, wait=True):
         with self.log_path.open("ab") as log:
             self._log_start = log.tell()
-            self.child = subprocess.Popen(
-                self.command, cwd=self.folder, stdout=log, stderr=log, **self._options
-            )
+            if self._forked:
+                self.child = Fork(self.command, self.folder, log.name, log.name, **self._options)
+            else:
+                self.child = subprocess.Popen(
+                    self.command, cwd=self.folder, stdout=log, stderr=log, **self._options
+                )
         if wait:
             try:
                 until(lambda: self.child.poll() is not None or self.ready(), 60, self.command)

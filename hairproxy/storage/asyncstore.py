@@ -132,10 +132,13 @@ class AsyncStore:
         finally:
             stream.close()
 
-    async def open(self, name: str) -> "FileStream | None":
-        return await self.bounded(self.in_reader(self._open, name))
+    async def open(self, name: str, only_with: str | None = None) -> "FileStream | None":
+        """`only_with` names a file without which this one does not count as there."""
+        return await self.bounded(self.in_reader(self._open, name, only_with))
 
-    def _open(self, name: str) -> "FileStream | None":
+    def _open(self, name: str, only_with: str | None) -> "FileStream | None":
+        if only_with is not None and self.store.entry(only_with) is None:
+            return None
         stored = self.store.open(name)
         if stored is None:
             return None

@@ -51,17 +51,30 @@ class Bucket:
         finally:
             staged.unlink(missing_ok=True)
 
+    def put(self, name: str, content: bytes) -> None:
+        with self._calling():
+            obstore.put(self._s3, name, content, chunk_size=PART_BYTES, max_concurrency=1)
+
     def confirm(self, name: str, size: int) -> None:
         """What has been uploaded no longer depends on the folder."""
 
     def open(self, name: str) -> Stored | None:
+        found = self._head(name)
+        # If it is not there, it may date from before the bucket was set.
+        return (
+            _Object(self, name, found.size, found.modified) if found else self._staging.open(name)
+        )
+
+    def entry(self, name: str) -> Entry | None:
+        return self._head(name) or self._staging.entry(name)
+
+    def _head(self, name: str) -> Entry | None:
         with self._calling():
             try:
                 found = obstore.head(self._s3, name)
             except (NotFoundError, FileNotFoundError):
-                # It may date from before the bucket was set.
-                return self._staging.open(name)
-        return _Object(self, name, found["size"], found["last_modified"].timestamp())
+                return None
+        return Entry(name, found["last_modified"].timestamp(), found["size"])
 
     def read(self, name: str, offset: int, count: int) -> bytes:
         with self._calling():

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hairproxy.runtime import warn_once
-from hairproxy.storage.store import PARTIAL_PREFIX, PARTIAL_SUFFIX, Entry, Store
+from hairproxy.storage.store import Entry, Store, name_of_partial
 
 # A client has just been given these, so the size limit spares them.
 YOUNG_SECONDS = 600
 # Another instance may be writing to a partial file, but not one left alone for this long.
 ABANDONED_SECONDS = 3600
 BAND_SECONDS = 60
+LONG_AGO = -1e18
 
 
 class Usage(NamedTuple):
@@ -28,25 +29,39 @@ def sweep(
     keep_seconds: float,
     max_bytes: int | None = None,
     stopping: Callable[[], bool] = lambda: False,
+    derived: re.Pattern[str] | None = None,
 ) -> Usage:
     """Remove our files that are too old, then the oldest until the rest fit.
 
     Only sizes by minute of age are kept in memory; a second listing finds the files to remove.
+    A `derived` file goes no later than the one that the pattern's group `original` names.
     """
 
+    def original_of(name: str) -> str | None:
+        found = derived and derived.fullmatch(name)
+        return found["original"] if found else None
+
     def listing() -> Iterator[Entry]:
+        previous = Entry("", 0, 0)
         for entry in store.entries():
             if stopping():
                 return
+            if name := original_of(entry.name):
+                # A bucket lists by name, so it need not be asked again.
+                original = previous if previous.name == name else store.entry(name)
+                if original is None:
+                    yield entry._replace(modified=LONG_AGO)
+                else:
+                    # Another's file stays for ever, so what we made of it has its own age.
+                    dated = original if ours.fullmatch(name) else entry
+                    yield entry._replace(modified=dated.modified)
+                continue
+            previous = entry
             if ours.fullmatch(entry.name):
                 yield entry
-            elif (
-                entry.name.endswith(PARTIAL_SUFFIX)
-                and now - entry.modified > ABANDONED_SECONDS
-                and ours.fullmatch(entry.name[len(PARTIAL_PREFIX) : -len(PARTIAL_SUFFIX)])
-                and entry.name.startswith(PARTIAL_PREFIX)
-            ):
-                _remove(store, entry.name)
+            elif (name := name_of_partial(entry.name)) and now - entry.modified > ABANDONED_SECONDS:
+                if ours.fullmatch(name) or original_of(name):
+                    _remove(store, entry.name)
 
     files = total = removed = 0
     bands: Counter[float] = Counter()
@@ -75,7 +90,8 @@ def sweep(
                 yield entry
             elif band == last_band and now - entry.modified >= YOUNG_SECONDS:
                 borderline.append(entry)
-        yield from sorted(borderline, key=lambda entry: entry.modified)
+        # A derived file has the longer name, and goes first.
+        yield from sorted(borderline, key=lambda entry: (entry.modified, -len(entry.name)))
 
     for name, _, size in oldest_first():
         if total <= max_bytes:

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from hairproxy.storage.appending import append
-from hairproxy.storage.store import Entry, Mark, Stored, partial_name
+from hairproxy.storage.store import Entry, Mark, Stored, partial_name, unique_partial_name
 
 
 class Folder:
@@ -19,6 +19,7 @@ class Folder:
         self.path = path
         self.fsync = fsync
         self._private = private
+        self._mode = 0o600 if private else 0o666
         self._syncer = ThreadPoolExecutor(1, "sync-folder")
         self._next_sync: Future[None] | None = None
         self._lock = threading.Lock()
@@ -38,8 +39,7 @@ class Folder:
         """Append to the partial file, and yield its descriptor and its new mark."""
         # Only the first write may create it, or a file that was removed would get just its tail.
         flags = os.O_RDWR | os.O_APPEND | (0 if after else os.O_CREAT | os.O_EXCL)
-        mode = 0o600 if self._private else 0o666
-        descriptor = os.open(f"{self.path}/{partial_name(name)}", flags, mode)
+        descriptor = os.open(f"{self.path}/{partial_name(name)}", flags, self._mode)
         try:
             _require(after is None or after == _mark(os.fstat(descriptor)))
             size = after.size if after else 0
@@ -62,6 +62,20 @@ class Folder:
                     folder_synced.result()
                 self.require_unchanged(name, mark)
             return mark
+
+    def put(self, name: str, content: bytes) -> None:
+        partial = self.path / unique_partial_name(name)
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode)
+        try:
+            append(descriptor, 0, [content], direct=False)
+            if self.fsync:
+                os.fsync(descriptor)
+            partial.rename(self.path / name)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+        finally:
+            os.close(descriptor)
 
     def require_unchanged(self, name: str, mark: Mark) -> None:
         _require(_mark(os.stat(f"{self.path}/{name}")) == mark)
@@ -97,6 +111,14 @@ class Folder:
             return _OpenFile(descriptor, status)
         os.close(descriptor)
         return None
+
+    def entry(self, name: str) -> Entry | None:
+        try:
+            status = os.stat(f"{self.path}/{name}")
+        except FileNotFoundError:
+            return None
+        regular = stat.S_ISREG(status.st_mode)
+        return Entry(name, status.st_mtime, status.st_size) if regular else None
 
     def remove(self, name: str) -> None:
         for one in (partial_name(name), name):

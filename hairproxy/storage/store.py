@@ -1,5 +1,6 @@
 """What a folder and a bucket have in common. Every method blocks, and fails with OSError."""
 
+import os
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -8,6 +9,17 @@ PARTIAL_PREFIX, PARTIAL_SUFFIX = ".", ".part"
 
 def partial_name(name: str) -> str:
     return PARTIAL_PREFIX + name + PARTIAL_SUFFIX
+
+
+def unique_partial_name(name: str) -> str:
+    """For a file that several may be writing at once."""
+    return partial_name(f"{name}~{os.urandom(8).hex()}")
+
+
+def name_of_partial(partial: str) -> str | None:
+    if partial.startswith(PARTIAL_PREFIX) and partial.endswith(PARTIAL_SUFFIX):
+        return partial[len(PARTIAL_PREFIX) : -len(PARTIAL_SUFFIX)].partition("~")[0]
+    return None
 
 
 class Entry(NamedTuple):
@@ -49,10 +61,18 @@ class Store(Protocol):
         if the file is no longer what the earlier ones made it.
         """
 
+    def put(self, name: str, content: bytes) -> None:
+        """Write a whole file whose name is no secret, and which others may be writing too.
+
+        A crash may lose the file, but never leaves a part of it under that name.
+        """
+
     def confirm(self, name: str, size: int) -> None:
         """Raise if a file that was finished a while ago has been lost since."""
 
     def open(self, name: str) -> Stored | None: ...
+
+    def entry(self, name: str) -> Entry | None: ...
 
     def remove(self, name: str) -> None:
         """Remove the file, whole or partial, if it is there."""

@@ -2,6 +2,7 @@
 
 import time
 from typing import Any
+from urllib.parse import parse_qsl
 
 from twisted.web import http, static
 from twisted.web.server import NOT_DONE_YET
@@ -40,29 +41,37 @@ class ImageFile(static.File):
     render_HEAD = render_GET
 
     async def _reply(self, exchange: Exchange) -> Reply:
-        name = self.basename()
-        valid_for = self._gateway.links.seconds_valid(name, exchange.request.query, time.time())
-        body = await self._gateway.image_store.files.open(name)
+        name, store = self.basename(), self._gateway.image_store
+        query = dict(parse_qsl(exchange.request.query.decode("latin-1")))
+        valid_for = self._gateway.links.seconds_valid(name, query, time.time())
+        if variant := query.get("variant"):
+            name, body = await store.variants.open(name, variant)
+            # A reload may give this URL other bytes, so a cache must ask each time.
+            version, caching = name, b"private, no-cache"
+        else:
+            body = await store.files.open(name)
+            version = name[:36]
+            caching = b"private, max-age=%d, immutable" % min(valid_for, CACHE_SECONDS)
         if body is None:
             raise _no_such_image()
-        # A name is never used for other bytes.
-        tag = b'"%b-%x"' % (name[:36].encode(), body.stored.size)
+        # A stored name is never used for other bytes.
+        tag = b'"%b-%x"' % (version.encode(), body.stored.size)
         headers = [
             (b"ETag", tag),
-            (b"Cache-Control", b"private, max-age=%d, immutable" % min(valid_for, CACHE_SECONDS)),
+            (b"Cache-Control", caching),
             (b"X-Content-Type-Options", b"nosniff"),
         ]
         known = exchange.fields.get(b"if-none-match", b"")
         if tag in known or known == b"*":
             body.close()
             return Reply(304, headers)
-        modified = http.datetimeToString(int(body.stored.modified))
-        headers += (
-            (b"Content-Type", self.contentTypes.get(name[36:], self.defaultType).encode()),
-            (b"Last-Modified", modified),
-            (b"Accept-Ranges", b"bytes"),
-        )
-        unchanged = exchange.fields.get(b"if-range", tag) in (tag, modified)
+        content_type = self.contentTypes.get(name[name.rindex(".") :], self.defaultType)
+        headers += ((b"Content-Type", content_type.encode()), (b"Accept-Ranges", b"bytes"))
+        validators = [tag]
+        if not variant:  # A date cannot tell one setting's picture from another's.
+            validators.append(modified := http.datetimeToString(int(body.stored.modified)))
+            headers.append((b"Last-Modified", modified))
+        unchanged = exchange.fields.get(b"if-range", tag) in validators
         if unchanged and (part := narrow(body, exchange.fields.get(b"range", b""))):
             return Reply(206, [*headers, (b"Content-Range", part)], body)
         return Reply(200, headers, body)

@@ -19,6 +19,7 @@ from hairproxy.config.schema import (
     as_list,
 )
 from hairproxy.config.values import BaseUrl
+from hairproxy.config.variants import variant_faults
 
 PLACEHOLDER_PASSWORD = b"REPLACE_ME_ROTATE_PERIODICALLY"
 _PATH = re.compile(r"(?!.*(?://|/\.\.?(?:/|$)))/[^?#*\\\x00-\x1f]*")
@@ -49,6 +50,7 @@ def faults(config: Config, shorthand: bool) -> Iterator[str]:
     if config.jobs and config.jobs.webhooks:
         yield from (f"jobs.webhooks.{fault}" for fault in _webhook_faults(config.jobs.webhooks))
     yield from _fleet_faults(config)
+    yield from variant_faults(config.images.variants)
 
 
 def warnings(config: Config) -> Iterator[str]:
@@ -231,6 +233,7 @@ def _fleet_faults(config: Config) -> Iterator[str]:
     extras = (
         ("redis", config.redis, "txredisapi", "redis"),
         ("images.s3", config.images.s3, "obstore", "s3"),
+        ("images.variants", config.images.variants, "pyvips", "variants"),
         ("tracing", config.tracing, "opentelemetry.exporter.otlp", "tracing"),
     )
     for key, setting, module, extra in extras:

@@ -5,7 +5,6 @@ import hmac
 import math
 import time
 from collections import deque
-from urllib.parse import parse_qsl
 
 from hairproxy.config.schema import Config
 from hairproxy.errors import Cause, GatewayError
@@ -43,12 +42,11 @@ class Links:
 
         return deque((offset, url(name)) for offset, name in links)
 
-    def seconds_valid(self, name: str, query: bytes, now: float) -> float:
-        """How much longer a link works. Raise if it does not."""
+    def seconds_valid(self, name: str, query: dict[str, str], now: float) -> float:
+        """How much longer a link works, for any variant too. Raise if it does not."""
         if not self._keys:
             return math.inf
-        given = dict(parse_qsl(query.decode("latin-1")))
-        expires, signature = (given.get(key, "").encode() for key in ("expires", "signature"))
+        expires, signature = (query.get(key, "").encode() for key in ("expires", "signature"))
         if not any(hmac.compare_digest(_sign(key, name, expires), signature) for key in self._keys):
             raise GatewayError(Cause.FORBIDDEN, "the link's signature is missing or wrong")
         if int(expires) <= now:

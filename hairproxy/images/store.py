@@ -8,6 +8,7 @@ from twisted.python.failure import Failure
 
 from hairproxy.config.schema import Images
 from hairproxy.images import names
+from hairproxy.images.variants import Variants
 from hairproxy.runtime import Reactor, Threads, Timer, log, warn_once
 from hairproxy.storage.asyncstore import WRITE_BYTES, WRITE_COST_BYTES, AsyncStore, Draft
 from hairproxy.storage.cleanup import Usage, sweep
@@ -19,6 +20,7 @@ class ImageStore:
         self.files = AsyncStore(reactor, store, "images")
         self.usage = Usage(0, 0, 0)
         self.images_stored = self.bytes_stored = 0
+        self.variants = Variants(reactor, self.files, lambda size: self._add_usage(1, size))
         self._cleaner = Threads(reactor, "clean-images", 1)
         self._timer = Timer(reactor, self._clean)
         self.configure(settings)
@@ -26,22 +28,28 @@ class ImageStore:
     def configure(self, settings: Images) -> None:
         self._settings = settings
         self.files.min_free_bytes = settings.min_free_bytes
+        self.variants.configure(settings.variants)
         if self._timer.running and self._timer.interval != settings.cleanup_interval_seconds:
             self._timer.interval = settings.cleanup_interval_seconds
             self._timer.reset()
 
     def start(self) -> None:
         self.files.start()
+        self.variants.start()
         self._timer.start(self._settings.cleanup_interval_seconds)
 
     def stop(self) -> None:
         self.files.stop()
+        self.variants.stop()
         self._timer.stop()
 
     def count(self, images: int, size: int) -> None:
         self.images_stored += images
         self.bytes_stored += size
-        self.usage = Usage(self.usage.files + images, self.usage.bytes + size, 0)
+        self._add_usage(images, size)
+
+    def _add_usage(self, files: int, size: int) -> None:
+        self.usage = Usage(self.usage.files + files, self.usage.bytes + size, 0)
 
     async def _clean(self) -> None:
         try:
@@ -53,6 +61,7 @@ class ImageStore:
                 self._settings.retention_days * 86400,
                 self._settings.max_bytes,
                 lambda: not self._timer.running,
+                names.VARIANT,
             )
         except OSError as error:
             warn_once("clean-images", f"cannot clean up {self.files.store}: {error}")

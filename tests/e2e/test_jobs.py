@@ -68,8 +68,9 @@ class JobContract(JobHelpers):
         polling = self.threads.submit(self.status, third, {"Prefer": "wait=25"})
         gate.open()
         self.assertEqual(polling.result()["status"], "done")
-        self.assertEqual(self.http.delete(first).status_code, 409)
+        # The worker takes the next job while a large result is stored, so this one can end last.
         reply = self.result(first)
+        self.assertEqual(self.http.delete(first).status_code, 409)
         self.assertEqual((reply.status_code, reply.headers["x-model"]), (201, "v2"))
         self.assertTrue(self.image(reply) == photo)
         self.assertTrue([call.body for call in self.gpu.calls] == [photo, b"third"])

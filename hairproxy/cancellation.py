@@ -10,6 +10,7 @@ class Reason(Enum):
     CLIENT_LEFT = Cause.CLIENT_GONE, "the client hung up"
     JOB_CANCELLED = Cause.CONFLICT, "the job was cancelled"
     JOB_TAKEN_OVER = Cause.CONFLICT, "the job is no longer this instance's"
+    REVOKED = Cause.INVALID_TOKEN, "the API key was revoked"
     STOPPING = Cause.STOPPING, "the gateway is stopping"
 
     def error(self) -> GatewayError:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from hairproxy.cancellation import Cancellation
+from hairproxy.config.clientchecks import ANONYMOUS, USER_PREFIX
 from hairproxy.headers import Fields, Header
 from hairproxy.spool import Spooled
 from hairproxy.streams import Stream
@@ -31,13 +32,15 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     host: bytes
     has_body: bool
     route: str
-    # From the token: the headers that tell a worker who is asking, and the user.
+    # The headers that tell a worker who is asking, and the user of its token.
     identity: list[Header]
     user: str | None = None
     # The kind of worker that can make sense of the body.
     kind: str = "http"
     # What a worker must load for it: one name, or the model files of a ComfyUI prompt.
     models: Models = ()
+    # The name in `clients` that its key belongs to.
+    customer: str | None = None
 
     @property
     def path(self) -> bytes:
@@ -49,8 +52,19 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def caller(self) -> str:
-        """Who this request counts against: its user, else its address."""
+        """Who this request counts against: its key's client, its user, or else its address."""
+        if self.customer is not None:
+            return f"client {self.customer}"
         return self.client if self.user is None else f"user {self.user}"
+
+    @property
+    def account(self) -> str:
+        """Its caller as the log and the usage name it. All addresses are one."""
+        return self.customer or (ANONYMOUS if self.user is None else USER_PREFIX + self.user)
+
+    @property
+    def anonymous(self) -> bool:
+        return self.user is None and self.customer is None
 
     @property
     def origin(self) -> bytes:
@@ -90,6 +104,8 @@ class Exchange:
     digest: bytes | None = None
     # If it is run as a job: an id that stays the same over restarts.
     job_id: str | None = None
+    # If it came with a client's key, which is then nowhere else in it.
+    key_hash: bytes | None = None
 
     # What its route makes of it. `errors` is the shape of the gateway's own.
     errors: str | None = None

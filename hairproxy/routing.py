@@ -106,7 +106,7 @@ class RouteTable(Generic[T]):
         public = []
         for route in config.routes:
             name = route_name(route)
-            token = config.jwt is not None and route.public is not True
+            token = config.guarded and route.public is not True
             guard = Guard(
                 token,
                 frozenset(as_list(route.roles)) or None,

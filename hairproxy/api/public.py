@@ -11,6 +11,7 @@ from werkzeug.routing import BaseConverter
 
 from hairproxy.api.images import ImageFile
 from hairproxy.api.responder import Responder
+from hairproxy.api.revoking import end_revoked
 from hairproxy.api.site import GatewaySite, Handled, Router, require_method
 from hairproxy.drivers.headers import FORWARDING_PREFIXES
 from hairproxy.envelopes import error_reply
@@ -32,7 +33,7 @@ EVENTS = f"{record.URL_PREFIX}<id>/events"
 # Proxies and CDNs that set none of the usual forwarding headers set one of these.
 _RELAYED = (*FORWARDING_PREFIXES, b"via", b"cf-connecting-ip", b"true-client-ip", b"x-client-ip")
 
-# Which of a job's keys opens a path in place of its owner's token.
+# Which of a job's keys opens a path in place of its owner's credential.
 KeyOf = Callable[[record.Job], str | None]
 
 
@@ -63,6 +64,7 @@ class PublicSite(GatewaySite):
             app.route(f"{record.URL_PREFIX}<job:job_id>/events")(self.job_events)
         app.route("/<rest:_>")(self.proxy)
         super().__init__(gateway, Router(app, unmatched="proxy"))
+        gateway.applied.listen(lambda: end_revoked(gateway, self.channels))
 
     def healthz(self, request: Responder) -> Handled:
         _own_path(request, "/healthz", *READ)
@@ -118,20 +120,32 @@ class PublicSite(GatewaySite):
         self, exchange: Exchange, job_id: str, key_of: KeyOf = lambda _: None
     ) -> tuple[JobApi, record.Job]:
         """The job, if this client may see it, after any wait that it asked for."""
-        jobs, verifier = self.gateway.jobs, self.gateway.verifier
+        jobs = self.gateway.jobs
         assert jobs is not None
+        self.gateway.authenticator.take_key(exchange)
         job = await jobs.get(job_id)
         exchange.errors = job.errors
-        if job.user is not None and not _has_key(exchange, key_of(job)):
-            authorization = exchange.fields.get(b"authorization")
-            if verifier is None:
-                raise no_such_job()
-            identity = verifier.remembered(authorization) or await verifier.verify(authorization)
-            if identity.user != job.user:
-                raise no_such_job()
+        if job.user is not None or job.request.customer is not None:
+            await self._require_owner(exchange, job, _has_key(exchange, key_of(job)))
         if exchange.request.method in READ and exchange.request.route != EVENTS:
             job = await jobs.wait(exchange, job, prefer.parse(exchange).wait_seconds)
         return jobs, job
+
+    async def _require_owner(self, exchange: Exchange, job: record.Job, by_link: bool) -> None:
+        """A link that the owner was given stands for the owner, unless that client has gone."""
+        config, callers = self.gateway.config, self.gateway.authenticator
+        asking = owner = job.user, job.request.customer
+        if by_link and (job.user is not None or job.request.customer in (config.clients or ())):
+            if exchange.key_hash is not None:
+                return
+        elif config.guarded:
+            identity = callers.known(exchange) or await callers.verify(exchange)
+            asking = identity.user, identity.customer
+        else:
+            raise no_such_job()
+        exchange.request = replace(exchange.request, user=asking[0], customer=asking[1])
+        if asking != owner:
+            raise no_such_job()
 
     def proxy(self, request: Responder, _: str = "") -> Awaitable[Reply]:
         exchange = request.exchange

@@ -5,23 +5,20 @@ import re
 import time
 from collections import OrderedDict
 from collections.abc import Collection
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
 
 import jwt
 
 from hairproxy.auth import claims as read
+from hairproxy.auth.identity import Identity, apart_from_clients, encoded, headers_for, joined
 from hairproxy.auth.keys import Key, KeyRing
 from hairproxy.config.schema import MIB, Jwt, as_list
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.headers import Header
 
 CACHE_BYTES = 16 * MIB
 ENTRY_OVERHEAD_BYTES = 1000
 
 BEARER = re.compile(rb"bearer[ \t]+(.+)", re.IGNORECASE)
-_VISIBLE = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) != "%")
-_VISIBLE_IN_LIST = _VISIBLE.replace(",", "")
 _REASONS = {
     jwt.ExpiredSignatureError: "the token has expired",
     jwt.ImmatureSignatureError: "the token is not valid yet",
@@ -30,14 +27,7 @@ _REASONS = {
 }
 
 
-class Identity(NamedTuple):
-    user: str
-    roles: frozenset[str]
-    headers: list[Header]
-    expires: float
-
-
-def _unauthorized(cause: Cause, message: str) -> GatewayError:
+def unauthorized(cause: Cause, message: str) -> GatewayError:
     challenge = b"Bearer" if cause is Cause.NO_TOKEN else b'Bearer error="invalid_token"'
     return GatewayError(cause, message, headers=((b"WWW-Authenticate", challenge),))
 
@@ -45,12 +35,19 @@ def _unauthorized(cause: Cause, message: str) -> GatewayError:
 def bearer_token(authorization: bytes | None) -> bytes:
     found = BEARER.fullmatch(authorization or b"")
     if found is None:
-        raise _unauthorized(Cause.NO_TOKEN, "the request has no bearer token")
+        raise unauthorized(Cause.NO_TOKEN, "the request has no bearer token")
     return found[1]
 
 
 class Verifier:
-    def __init__(self, settings: Jwt, ring: KeyRing, route_roles: Collection[str]) -> None:
+    def __init__(
+        self,
+        settings: Jwt,
+        ring: KeyRing,
+        route_roles: Collection[str],
+        beside_clients: bool = False,
+    ) -> None:
+        self._beside_clients = beside_clients
         self._route_roles = route_roles
         self._settings = settings
         self._ring = ring
@@ -90,10 +87,10 @@ class Verifier:
         try:
             header = jwt.get_unverified_header(token.partition(b".")[0] + b"..")
         except (jwt.PyJWTError, RecursionError):
-            raise _unauthorized(Cause.INVALID_TOKEN, "the token is not a JWT") from None
+            raise unauthorized(Cause.INVALID_TOKEN, "the token is not a JWT") from None
         algorithm = header.get("alg")
         if algorithm not in self._settings.algorithms:
-            raise _unauthorized(Cause.INVALID_TOKEN, "the token's algorithm is not accepted")
+            raise unauthorized(Cause.INVALID_TOKEN, "the token's algorithm is not accepted")
         keys = await self._ring.candidates(header.get("kid"))
         claims = self._claims(token, [key for key in keys if key.algorithm in (None, algorithm)])
         self._check_audience(claims)
@@ -116,8 +113,8 @@ class Verifier:
                 continue
             except (jwt.PyJWTError, ValueError, OverflowError, RecursionError) as error:
                 reason = _REASONS.get(type(error), "the token is malformed")
-                raise _unauthorized(Cause.INVALID_TOKEN, reason) from None
-        raise _unauthorized(Cause.INVALID_TOKEN, "the token is not signed by a known key")
+                raise unauthorized(Cause.INVALID_TOKEN, reason) from None
+        raise unauthorized(Cause.INVALID_TOKEN, "the token is not signed by a known key")
 
     def _check_audience(self, claims: dict[str, Any]) -> None:
         if self._audiences is None:
@@ -125,9 +122,9 @@ class Verifier:
         name = self._settings.audience_claim
         given = read.claim(claims, name)
         if given is None:
-            raise _unauthorized(Cause.INVALID_TOKEN, f"the token names no audience in {name}")
+            raise unauthorized(Cause.INVALID_TOKEN, f"the token names no audience in {name}")
         if not any(read.text(one) in self._audiences for one in read.items(given)):
-            raise _unauthorized(Cause.INVALID_TOKEN, "the token is for another audience")
+            raise unauthorized(Cause.INVALID_TOKEN, "the token is for another audience")
 
     def _identity(self, claims: dict[str, Any]) -> Identity:
         expires = claims.get("exp")
@@ -136,15 +133,12 @@ class Verifier:
         if not -math.inf < expires < math.inf:
             raise _unusable("exp")
         if expires <= time.time() - self._settings.leeway_seconds:
-            raise _unauthorized(Cause.INVALID_TOKEN, _REASONS[jwt.ExpiredSignatureError])
+            raise unauthorized(Cause.INVALID_TOKEN, _REASONS[jwt.ExpiredSignatureError])
         user = read.user(claims, self._settings)
         if user is None:
             raise _unusable(" or ".join(as_list(self._settings.user_claim)))
         roles = read.roles(claims, self._settings, self._route_roles)
-        headers = [
-            (b"x-user-id", _encoded(user, _VISIBLE)),
-            (b"x-user-roles", _joined(roles)),
-        ]
+        headers = headers_for(apart_from_clients(user) if self._beside_clients else user, roles)
         if (scope := claims.get("data_scope")) is not None:
             headers.append((b"x-data-scope", _data_scope(scope)))
         return Identity(user, frozenset(roles), headers, expires)
@@ -162,7 +156,7 @@ class Verifier:
 
 
 def _unusable(claim: str) -> GatewayError:
-    return _unauthorized(Cause.INVALID_CLAIMS, f"the token's {claim} is missing or unusable")
+    return unauthorized(Cause.INVALID_CLAIMS, f"the token's {claim} is missing or unusable")
 
 
 def _data_scope(scope: object) -> bytes:
@@ -171,13 +165,5 @@ def _data_scope(scope: object) -> bytes:
     if len(texts) < len(read.items(scope)):
         raise _unusable("data_scope")
     if isinstance(scope, list):
-        return _joined([text for text in texts if text])
-    return _encoded(texts[0], _VISIBLE)
-
-
-def _encoded(text: str, safe: str) -> bytes:
-    return quote(text, safe).encode()
-
-
-def _joined(texts: list[str]) -> bytes:
-    return b",".join(_encoded(text, _VISIBLE_IN_LIST) for text in texts)
+        return joined([text for text in texts if text])
+    return encoded(texts[0])

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hairproxy.auth.clients import digest, new_key
 from hairproxy.auth.development import ensure_key_pair, sign_token
 from hairproxy.cli import remote
+from hairproxy.config.clientchecks import name_fault
 from hairproxy.config.load import json_schema
 from hairproxy.config.values import ConfigError
 
@@ -39,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("worker", help="its URL")
     command("reload", remote.reload, "Make the running gateway read its config again.")
     command("schema", _schema, "Print the JSON Schema of the config file.", config=False)
+    sub = command("key", _key, "Make an API key, and the entry for it in `clients`.", False)
+    sub.add_argument("name", help="the client's")
     sub = command("token", _token, "Sign a development token, making a key pair if need be.", False)
     sub.add_argument("--keys", type=Path, default=Path("keys"), metavar="DIR", help="default: keys")
     sub.add_argument("--sub", default="developer", help="the user; default: developer")
@@ -59,6 +63,16 @@ def _check(options: argparse.Namespace) -> bool:
 
 def _schema(options: argparse.Namespace) -> bool:
     print(json.dumps(json_schema(), indent=2))
+    return True
+
+
+def _key(options: argparse.Namespace) -> bool:
+    if fault := name_fault(options.name):
+        raise ConfigError(f"{options.name!r}: {fault}")
+    key = new_key()
+    entry = {"clients": {options.name: {"key": {"sha256": digest(key.encode()).hex()}}}}
+    print("The key, which is not shown again, and what to add to the config:", file=sys.stderr)
+    print(key, json.dumps(entry, ensure_ascii=False), sep="\n")
     return True
 
 

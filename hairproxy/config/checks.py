@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
-from hairproxy.config import rulepaths
+from hairproxy.config import clientchecks, rulepaths
 from hairproxy.config.schema import (
     Breaker,
     Config,
@@ -43,8 +43,9 @@ def faults(config: Config, shorthand: bool) -> Iterator[str]:
             seen[kind, path] = index
     if config.jwt:
         yield from _jwt_faults(config.jwt)
-    elif config.rate_limit and config.rate_limit.by == "user":
-        yield "rate_limit.by: counting by user needs `jwt`"
+    if config.rate_limit and config.rate_limit.by == "user" and not config.guarded:
+        yield "rate_limit.by: counting by user needs `jwt` or `clients`"
+    yield from clientchecks.faults(config)
     if config.cors:
         yield from _cors_faults(config.cors.origins, config.cors.credentials)
     if config.jobs and config.jobs.webhooks:
@@ -59,6 +60,7 @@ def warnings(config: Config) -> Iterator[str]:
             yield f"upstream {name} still has the placeholder shared_password; replace it"
     if config.jwt and config.jwt.audience_claim != "aud" and not config.jwt.audience:
         yield "jwt.audience_claim is not checked, because jwt.audience is not set"
+    yield from clientchecks.warnings(config)
 
 
 def _upstream_faults(config: Config, shorthand: bool) -> Iterator[str]:
@@ -143,14 +145,15 @@ def _route_faults(route: Route, config: Config) -> Iterator[str]:
         yield "public: a list of sub-paths needs `prefix`"
     if route.prefix is None and route.strip_prefix:
         yield "strip_prefix: needs `prefix`"
-    if route.roles and config.jwt is None:
-        yield "roles: needs `jwt`"
-    if route.token_in_query and config.jwt is None:
-        yield "token_in_query: needs `jwt`"
+    if route.roles and not config.guarded:
+        yield "roles: needs `jwt` or `clients`"
+    if route.token_in_query and not config.guarded:
+        yield "token_in_query: needs `jwt` or `clients`"
     if route.roles and route.public is True:
         yield "roles: a public route cannot ask for a role"
-    if not isinstance(route.rate_limit, bool) and route.rate_limit.by == "user" and not config.jwt:
-        yield "rate_limit.by: counting by user needs `jwt`"
+    by_user = not isinstance(route.rate_limit, bool) and route.rate_limit.by == "user"
+    if by_user and not config.guarded:
+        yield "rate_limit.by: counting by user needs `jwt` or `clients`"
     if (route.max_body_bytes or config.max_body_bytes) > config.limits.upload_total_bytes:
         yield "max_body_bytes: is more than limits.upload_total_bytes"
     if isinstance(route.offload, list):

@@ -33,10 +33,11 @@ def describe_routes(config: Config) -> Iterator[str]:
 
 
 def _notes(route: Route, config: Config) -> Iterator[str]:
-    if config.jwt is None or route.public is True:
+    if not config.guarded or route.public is True:
         yield "no token"
     else:
-        yield f"role {' or '.join(route.roles)}" if route.roles else "token"
+        needed = ["key"] * (config.clients is not None) + ["token"] * (config.jwt is not None)
+        yield f"role {' or '.join(route.roles)}" if route.roles else " or ".join(needed)
         if isinstance(route.public, list):
             yield f"public: {' '.join(route.public)}"
     if route.workflow:

@@ -326,6 +326,11 @@ class Config(Settings, frozen=True, kw_only=True):
     unrouted_numeric: bool
 
     @property
+    def guarded(self) -> bool:
+        """Whether a route that is not public needs a key or a token."""
+        return self.jwt is not None or self.clients is not None
+
+    @property
     def uses_comfyui(self) -> bool:
         return any(upstream.comfyui for upstream in self.upstreams.values())
 

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
+MIN_KEY_LENGTH = 16
 
 
 class ConfigError(Exception):
@@ -72,23 +73,29 @@ class Secrets(_Value):
 class KeyHashes(_Value):
     """A client's keys. Each is written as a secret or as its hash, and only the hash is kept."""
 
-    def __init__(self, digests: tuple[bytes, ...]) -> None:
+    def __init__(self, digests: tuple[bytes, ...], weak: bool) -> None:
         self.digests = digests
+        self.weak = weak
 
     @classmethod
     def parse(cls, written: object) -> "KeyHashes":
         items = written if isinstance(written, list) else [written]
         if not items:
             raise ValueError("the list is empty")
-        return cls(tuple(map(cls._digest, items)))
+        digests, weak = zip(*map(cls._digest, items), strict=True)
+        if hashlib.sha256(b"").digest() in digests:
+            raise ValueError("sha256: this is the hash of an empty key")
+        return cls(digests, any(weak))
 
     @staticmethod
-    def _digest(written: object) -> bytes:
+    def _digest(written: object) -> tuple[bytes, bool]:
+        """The hash, and whether the key is known to be short."""
         if not isinstance(written, dict) or written.keys() != {"sha256"}:
-            return hashlib.sha256(Secret.parse(written).value.encode()).digest()
+            key = Secret.parse(written).value
+            return hashlib.sha256(key.encode()).digest(), len(key) < MIN_KEY_LENGTH
         if not re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", str(written["sha256"])):
             raise ValueError("sha256: expected 64 hexadecimal digits")
-        return bytes.fromhex(written["sha256"])
+        return bytes.fromhex(str(written["sha256"])), False
 
 
 class Url(_Value):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from twisted.internet.defer import DeferredLock
 
+from hairproxy.auth.authenticator import Authenticator
 from hairproxy.auth.keys import KeyRing, fetch_key_set, needs_fetch
 from hairproxy.auth.tokens import Verifier
 from hairproxy.config import checks
@@ -51,7 +52,7 @@ class Gateway:
     routes: RouteTable[Chain]
     links: Links
     cors: CorsPolicy | None
-    verifier: Verifier | None
+    authenticator: Authenticator
 
     def __init__(self, reactor: Reactor, path: Path, plan: Plan) -> None:
         self.reactor = reactor
@@ -124,7 +125,7 @@ class Gateway:
         if match is None:
             return None
         guard = match.guard
-        if match.name != request.route and (guard.roles or (guard.token and request.user is None)):
+        if match.name != request.route and (guard.roles or (guard.token and request.anonymous)):
             return None
         destination, bundled = match.handler.destination, request.kind == "comfyui"
         return destination if destination.pool.settings.comfyui == bundled else None
@@ -202,7 +203,9 @@ class Gateway:
         self.cors = CorsPolicy(config.cors) if config.cors else None
         self.keys.configure(config.jwt, plan.key_set_trust, plan.keys if config.jwt else [])
         roles = {role for route in config.routes for role in as_list(route.roles)}
-        self.verifier = Verifier(config.jwt, self.keys, roles) if config.jwt else None
+        beside_clients = config.clients is not None
+        verifier = Verifier(config.jwt, self.keys, roles, beside_clients) if config.jwt else None
+        self.authenticator = Authenticator(plan.clients, verifier)
         if self.jobs is not None:
             self.jobs.runner.files.store.min_free_bytes = config.images.min_free_bytes
         if self.webhooks is not None:
@@ -226,7 +229,7 @@ class Gateway:
             self._circuits_by_upstream(config),
             self._buckets,
             link.take_token if link else None,
-            self.verifier,
+            self.authenticator,
             self.uploads,
             self.replies,
             self._text_budget,

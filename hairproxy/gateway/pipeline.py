@@ -1,17 +1,18 @@
 """Builds each route's chain of stages and its destination, and owns the order of the stages.
 
-    rate limit by address → token and roles → rate limit by user → body → model → jobs → breaker
-    → forward
+    key → rate limit by address → token and roles → rate limit by user or client → body → model
+    → jobs → breaker → forward
 
 A stage that is off is not in the chain.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from twisted.internet.interfaces import IReactorTime
 
-from hairproxy.auth.tokens import Verifier
+from hairproxy.auth.authenticator import Authenticator
 from hairproxy.config.schema import Config, RateLimit, Route, as_list
 from hairproxy.drivers.access import Access
 from hairproxy.drivers.headers import Translation
@@ -30,13 +31,13 @@ from hairproxy.routing import route_name
 from hairproxy.runtime import Threads
 from hairproxy.scheduling.pool import Pool
 from hairproxy.spool import Spool
-from hairproxy.stages.auth import authenticate, token_from_query
+from hairproxy.stages.auth import authenticate, take_key, token_from_query
 from hairproxy.stages.body import receive_body
 from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
 from hairproxy.stages.model import name_model
 from hairproxy.stages.openai import list_models
-from hairproxy.stages.ratelimit import Buckets, SharedTake, limit_rate
+from hairproxy.stages.ratelimit import Buckets, Limiter, SharedTake, limit_clients, limit_rate
 
 if TYPE_CHECKING:
     from hairproxy.comfyui.parts import ComfyParts, SavedWorkflow
@@ -62,7 +63,7 @@ class Pipeline:
     circuits: dict[str, Circuit]
     buckets: Buckets
     shared_buckets: SharedTake | None
-    verifier: Verifier | None
+    authenticator: Authenticator
     uploads: Spool
     replies: Spool
     text_budget: TextBudget
@@ -89,11 +90,13 @@ class Pipeline:
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
         handler = receive_body(self.uploads, limit, handler)
         handler = self._limited(route, "user", handler)
-        if self.verifier is not None and route.public is not True:
-            handler = authenticate(self.verifier, as_list(route.roles), handler)
+        if config.guarded and route.public is not True:
+            handler = authenticate(self.authenticator, as_list(route.roles), handler)
+        handler = self._limited(route, "address", handler)
+        if config.clients is not None:
+            handler = take_key(self.authenticator, handler)
         if route.token_in_query:
             handler = token_from_query(handler)
-        handler = self._limited(route, "address", handler)
         tunnels = not pool.capped if route.websocket is None else route.websocket
         tunnels = route.workflow is None if comfyui else tunnels
         return Chain(handler, self._destination(route, stripped), tunnels, config.errors_of(route))
@@ -141,15 +144,24 @@ class Pipeline:
         return HttpDriver(access, translation, offload, self.replies, tunnel_seconds)
 
     def _limited(self, route: Route, by: str, following: Handler) -> Handler:
+        """A client's own limit takes the place of the gateway's, and adds to a route's."""
+        if route.rate_limit is False:
+            return following
+        limiter = Limiter(self.buckets, self.shared_buckets, self.clock)
+        own, common = self._client_limits, self.config.rate_limit
+        if own and by == "user":
+            following = limit_clients(own, limiter, following)
         if isinstance(route.rate_limit, RateLimit):
-            settings, scope = route.rate_limit, route_name(route)
-        elif route.rate_limit and self.config.rate_limit:
-            settings, scope = self.config.rate_limit, "*"
-        else:
-            return following
-        if settings.by != by:
-            return following
-        return limit_rate(settings, scope, self.buckets, self.shared_buckets, self.clock, following)
+            if route.rate_limit.by == by:
+                return limit_rate(route.rate_limit, route_name(route), (), limiter, following)
+        elif common is not None and common.by == by:
+            return limit_rate(common, "*", own, limiter, following)
+        return following
+
+    @cached_property
+    def _client_limits(self) -> dict[str, RateLimit]:
+        clients = self.config.clients or {}
+        return {name: one.rate_limit for name, one in clients.items() if one.rate_limit}
 
 
 def _rules(route: Route) -> rules.RuleSet:

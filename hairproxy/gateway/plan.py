@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from OpenSSL import SSL
 
+from hairproxy.auth.clients import identities
+from hairproxy.auth.identity import Identity
 from hairproxy.auth.keys import Key, key_set_trust, read_key_file
 from hairproxy.config.load import load
 from hairproxy.config.schema import Config, Tls, as_list
@@ -44,6 +46,8 @@ class Plan:
     key_set_trust: ClientTls | None
     # For a key set, None until it has been fetched.
     keys: list[Key] | None
+    # By the hash of each of their keys.
+    clients: dict[bytes, Identity] | None
 
 
 def prepare(path: Path) -> Plan:
@@ -73,6 +77,7 @@ def prepare(path: Path) -> Plan:
         _webhook_trust(config),
         key_set_trust(jwt) if jwt else None,
         read_key_file(jwt.public_key_file, jwt.algorithms) if jwt and jwt.public_key_file else None,
+        None if config.clients is None else identities(config.clients),
     )
 
 

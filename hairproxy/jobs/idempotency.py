@@ -19,7 +19,7 @@ _WORTH_A_THREAD = 32 * 1024
 
 
 def scoped_key(exchange: Exchange) -> str | None:
-    """A key belongs to a user or, where the gateway knows none, to the credentials sent.
+    """A key belongs to a user or a client or, where there is neither, to the credentials sent.
 
     The address is no part of it: a phone that retries may have moved to another network.
     """
@@ -30,7 +30,11 @@ def scoped_key(exchange: Exchange) -> str | None:
     if not 0 < len(key) <= MAX_KEY_BYTES:
         raise GatewayError(Cause.BAD_REQUEST, f"Idempotency-Key needs 1 to {MAX_KEY_BYTES} bytes")
     scope = [request.user, request.route]
-    if request.user is None:
+    if request.customer is not None:
+        scope.append(request.caller)
+    elif exchange.key_hash is not None:
+        scope.append(exchange.key_hash.hex())
+    elif request.user is None:
         sent = sorted(one for one in exchange.fields.items() if is_credential(one[0]))
         scope += [b": ".join(one).decode("latin-1") for one in sent]
     return hashlib.sha256(json.dumps(scope).encode() + key).hexdigest()

@@ -25,7 +25,7 @@ def new_job(
 ) -> Job:
     request = for_worker(exchange.request)
     stored = [one for one in request.headers if not is_credential(one[0])]
-    guarded = request.user is not None
+    guarded = not request.anonymous
     return Job(
         new_id(),
         replace(request, headers=stored),

@@ -31,6 +31,7 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
     time: str
     request_id: str
     client: str
+    caller: str
     method: str
     path: str
     route: str
@@ -79,6 +80,7 @@ class RequestLog:
                 self._stamp % (now % 1 * 1000),
                 request.id,
                 request.client,
+                request.account,
                 request.method.decode(),
                 shown_path(exchange),
                 request.route,

@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container, Mapping
+from typing import NamedTuple
 
 from twisted.internet.interfaces import IReactorTime
 
@@ -41,32 +42,57 @@ class Buckets:
         return 0 if allowed else wait
 
 
-def limit_rate(
-    settings: RateLimit,
-    scope: str,
-    buckets: Buckets,
-    shared: SharedTake | None,
-    clock: IReactorTime,
-    following: Handler,
-) -> Handler:
-    per_second, by_user = settings.per_second, settings.by == "user"
-    burst = settings.burst or math.ceil(per_second)
+class Limiter(NamedTuple):
+    buckets: Buckets
+    shared: SharedTake | None
+    clock: IReactorTime
 
-    def key(exchange: Exchange) -> str:
-        request = exchange.request
-        return f"{scope} {request.caller if by_user else request.client}"
-
-    def admit(exchange: Exchange, wait: float) -> Awaitable[Reply]:
-        if wait:
-            raise GatewayError(Cause.RATE_LIMITED, "too many requests", wait)
+    def admit(
+        self, key: str, limit: RateLimit, exchange: Exchange, following: Handler
+    ) -> Awaitable[Reply]:
+        bucket = key, limit.per_second, limit.burst or math.ceil(limit.per_second)
+        if self.shared is not None:
+            return self._in_fleet(bucket, exchange, following)
+        _refuse_if(self.buckets.take(*bucket, self.clock.seconds()))
         return following(exchange)
 
-    def alone(exchange: Exchange) -> Awaitable[Reply]:
-        return admit(exchange, buckets.take(key(exchange), per_second, burst, clock.seconds()))
+    async def _in_fleet(
+        self, bucket: tuple[str, float, int], exchange: Exchange, following: Handler
+    ) -> Reply:
+        assert self.shared is not None
+        wait = await self.shared(*bucket)
+        _refuse_if(self.buckets.take(*bucket, self.clock.seconds()) if wait is None else wait)
+        return await following(exchange)
 
-    async def in_fleet(exchange: Exchange) -> Reply:
-        assert shared is not None
-        wait = await shared(key(exchange), per_second, burst)
-        return await (alone(exchange) if wait is None else admit(exchange, wait))
 
-    return alone if shared is None else in_fleet
+def _refuse_if(wait: float) -> None:
+    if wait:
+        raise GatewayError(Cause.RATE_LIMITED, "too many requests", wait)
+
+
+def limit_rate(
+    limit: RateLimit, scope: str, exempt: Container[str], limiter: Limiter, following: Handler
+) -> Handler:
+    """`exempt` has the names of the clients that it leaves alone."""
+    by_user = limit.by == "user"
+
+    def stage(exchange: Exchange) -> Awaitable[Reply]:
+        request = exchange.request
+        if request.customer in exempt:
+            return following(exchange)
+        key = f"{scope} {request.caller if by_user else request.client}"
+        return limiter.admit(key, limit, exchange, following)
+
+    return stage
+
+
+def limit_clients(limits: Mapping[str, RateLimit], limiter: Limiter, following: Handler) -> Handler:
+    """One bucket for each of these clients, over all its keys, addresses and routes."""
+
+    def stage(exchange: Exchange) -> Awaitable[Reply]:
+        request = exchange.request
+        if (limit := limits.get(request.customer or "")) is None:
+            return following(exchange)
+        return limiter.admit(request.caller, limit, exchange, following)
+
+    return stage

@@ -63,8 +63,8 @@ class Converter:
         try:
             self._send(original, variant)
             return self._receive()
-        except OSError as error:
-            self.close()
+        except (OSError, Unconvertible) as error:
+            self.close()  # A decoder that has failed may hold on to its memory.
             if isinstance(error, ConnectionError):
                 raise Unconvertible("needs too much time or memory to decode") from None
             if isinstance(error, TimeoutError):
@@ -87,7 +87,6 @@ class Converter:
             if answer["unfit"]:
                 raise Unconvertible(answer["unfit"])
             if answer["size"] > MAX_FILE_BYTES:
-                self.close()
                 raise Unconvertible(f"would give a variant of over {MAX_FILE_BYTES} bytes")
             if len(content := self._answers.read(answer["size"])) == answer["size"]:
                 return content

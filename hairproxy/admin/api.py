@@ -17,6 +17,7 @@ from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway import reports
 from hairproxy.gateway.core import Gateway
 from hairproxy.streams import TooLong, read_all
+from hairproxy.usage.report import usage_reply
 
 MAX_BODY_BYTES = 16 * 1024
 PAGE = {
@@ -41,6 +42,7 @@ class AdminSite(GatewaySite):
         app.route("/metrics")(self.metrics)
         app.route("/api/state")(self.state)
         app.route("/api/history")(self.history)
+        app.route("/api/usage")(self.usage)
         app.route("/api/reload")(self.reload)
         app.route("/api/free")(self.free)
         app.route("/api/<any(drain, resume):action>")(self.set_drained)
@@ -77,6 +79,11 @@ class AdminSite(GatewaySite):
     def history(self, request: Responder) -> Handled:
         require_method(request, b"GET")
         return Reply.json(self.gateway.recorder.history.as_json())
+
+    async def usage(self, request: Responder) -> Reply:
+        require_method(request, b"GET")
+        query = dict(parse_qsl(request.exchange.request.query.decode(errors="replace")))
+        return await usage_reply(self.gateway.accounts, query)
 
     async def reload(self, request: Responder) -> Reply:
         require_method(request, b"POST")

@@ -202,6 +202,7 @@ class PublicSite(GatewaySite):
 
     def ended(self, exchange: Exchange, status: int) -> None:
         self.gateway.recorder.request_ended(exchange, status)
+        self.gateway.accounts.closed(exchange)
 
 
 def _has_key(exchange: Exchange, key: str | None) -> bool:

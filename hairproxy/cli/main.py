@@ -9,6 +9,7 @@ from pathlib import Path
 from hairproxy.auth.clients import digest, new_key
 from hairproxy.auth.development import ensure_key_pair, sign_token
 from hairproxy.cli import remote
+from hairproxy.cli.usage import usage
 from hairproxy.config.clientchecks import name_fault
 from hairproxy.config.load import json_schema
 from hairproxy.config.values import ConfigError
@@ -39,6 +40,11 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("worker", help="its URL")
     sub = command("free", remote.free, "Give a worker's stuck slots back to the queue.")
     sub.add_argument("worker", help="its URL")
+    sub = command("usage", usage, "Show requests, GPU seconds and images by day, caller and route.")
+    sub.add_argument("--from", metavar="DAY", help="as 2027-01-31; default: 30 days before --to")
+    sub.add_argument("--to", metavar="DAY", help="the last UTC day; default: today")
+    sub.add_argument("--caller", help="only this one")
+    sub.add_argument("--csv", action="store_true", help="print it for a spreadsheet")
     command("reload", remote.reload, "Make the running gateway read its config again.")
     command("schema", _schema, "Print the JSON Schema of the config file.", config=False)
     sub = command("key", _key, "Make an API key, and the entry for it in `clients`.", False)

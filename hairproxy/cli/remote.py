@@ -16,7 +16,7 @@ TIMEOUT_SECONDS = 30
 
 
 def status(options: argparse.Namespace) -> bool:
-    state = _call(options.config, "GET", "/api/state")
+    state = call(options.config, "GET", "/api/state")
     if options.json:
         print(json.dumps(state, indent=2))
         return True
@@ -38,24 +38,24 @@ def status(options: argparse.Namespace) -> bool:
 
 
 def set_drained(options: argparse.Namespace) -> bool:
-    answer = _call(options.config, "POST", f"/api/{options.command}", {"worker": options.worker})
+    answer = call(options.config, "POST", f"/api/{options.command}", {"worker": options.worker})
     print(answer["worker"], "takes no new jobs" if answer["drained"] else "takes jobs again")
     return True
 
 
 def free(options: argparse.Namespace) -> bool:
-    answer = _call(options.config, "POST", "/api/free", {"worker": options.worker})
+    answer = call(options.config, "POST", "/api/free", {"worker": options.worker})
     print(f"{answer['worker']}: stuck slots freed: {answer['freed']}")
     return True
 
 
 def reload(options: argparse.Namespace) -> bool:
-    _call(options.config, "POST", "/api/reload")
+    call(options.config, "POST", "/api/reload")
     print("reloaded")
     return True
 
 
-def _call(config: Path, method: str, path: str, body: object = None) -> Any:
+def call(config: Path, method: str, path: str, body: object = None) -> Any:
     admin = load_admin(config)
     connection = http.client.HTTPConnection("localhost")
     try:

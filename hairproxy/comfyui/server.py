@@ -16,7 +16,7 @@ import msgspec
 
 from hairproxy import forms
 from hairproxy.comfyui.pooled.audience import Audience
-from hairproxy.comfyui.pooled.calls import Call, long_json, paths_meant
+from hairproxy.comfyui.pooled.calls import Call, paths_meant
 from hairproxy.comfyui.pooled.catalog import Catalog
 from hairproxy.comfyui.pooled.files import UPLOAD_FILES, Files, Place
 from hairproxy.comfyui.pooled.nodes import by_role
@@ -33,6 +33,7 @@ from hairproxy.feed import Feed
 from hairproxy.images.media import CONTENT_TYPES
 from hairproxy.images.store import ImageStore
 from hairproxy.jobs.api import JobApi
+from hairproxy.longjson import long_json
 from hairproxy.runtime import Reactor, Threads, Timer
 from hairproxy.scheduling.pool import Pool
 from hairproxy.spool import Spool
@@ -115,8 +116,7 @@ class PooledServer:
         def handle(exchange: Exchange) -> Awaitable[Reply]:
             request = exchange.request
             exchange.record.upstream = pool.name
-            prefix = request.route if route.prefix else ""
-            for path in paths_meant(request.path, prefix, bool(stripped)):
+            for path in paths_meant(request.path, request.route, bool(stripped)):
                 found = _PATH.fullmatch(path)
                 if found and (answers := self._paths.get(found[1] or found[3])):
                     answer = answers.get(b"GET" if request.method == b"HEAD" else request.method)
@@ -228,6 +228,14 @@ class PooledServer:
 
     def _stopping(self) -> bool:
         return self._jobs.runner.stopping
+
+
+def submits(exchange: Exchange, stripped: bytes) -> bool:
+    """Whether it asks for GPU work, which no other call does."""
+    request = exchange.request
+    if request.method != b"POST":
+        return False
+    return "/prompt" in paths_meant(request.path, request.route, bool(stripped))
 
 
 def _index(reactor: Reactor, jobs: JobApi, link: "RedisLink | None") -> Index:

@@ -18,14 +18,3 @@ class Accounts(Protocol):
 
     def started(self, request: Request, usual_seconds: float | None) -> Bill:
         """A run on a GPU begins. A run that fails is billed 0."""
-
-
-class NoAccounts:
-    def weight(self, request: Request) -> float:
-        return 1
-
-    def obstacle(self, request: Request) -> GatewayError | None:
-        return None
-
-    def started(self, request: Request, usual_seconds: float | None) -> Bill:
-        return lambda seconds: None

@@ -1,10 +1,16 @@
 """The one place that picks between the local and the shared form of each seam."""
 
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from hairproxy.config.schema import Config
+from hairproxy.exchange import Request
 from hairproxy.feed import Feed
-from hairproxy.gateway.slotfile import SlotFile
+from hairproxy.forwarding.forwarder import Destination
+from hairproxy.gateway.slotfile import FOLDER, SlotFile, own_folder
 from hairproxy.jobs.record import Ledger
 from hairproxy.jobs.sqlite import SqliteLedger
 from hairproxy.runtime import Reactor, Threads
@@ -16,6 +22,8 @@ from hairproxy.scheduling.times import JobTimes
 from hairproxy.scheduling.view import FleetView
 from hairproxy.storage.folder import Folder
 from hairproxy.storage.store import Store
+from hairproxy.usage.accounts import Accounts
+from hairproxy.usage.sqlite import SqliteUsage
 
 if TYPE_CHECKING:
     from hairproxy.fleet.link import RedisLink
@@ -95,6 +103,31 @@ def deployment(reactor: Reactor, config: Config, probe: Probe) -> Deployment:
     from hairproxy.fleet.member import Member
 
     return Member(reactor, config, probe)
+
+
+def accounts(
+    reactor: Reactor,
+    config: Config,
+    link: "RedisLink | None",
+    find: Callable[[Request], Destination | None],
+) -> Accounts:
+    if link is None:
+        return Accounts(reactor, find, SqliteUsage(reactor, lambda: _usage_places(config)), None)
+    from hairproxy.fleet.usage import RedisUsage
+
+    store = RedisUsage(link)
+    shared = Accounts(reactor, find, store, store.share)
+    link.changed.listen(lambda: shared.tabs.tell_again() if link.up else None)
+    return shared
+
+
+def _usage_places(config: Config) -> list[Path]:
+    """Several, so that the usage is still found once the config has gained `jobs`."""
+    # Gateways in one working directory keep images apart, and the directory may be moved whole.
+    apart = hashlib.sha256(os.fsencode(os.path.relpath(config.static_dir))).hexdigest()[:12]
+    folders = own_folder(config.static_dir), Path.cwd() / FOLDER, config.static_dir / FOLDER
+    places = [folder / f"usage-{apart}.sqlite3" for folder in folders]
+    return [config.jobs.dir / "usage.sqlite3", *places] if config.jobs else places
 
 
 def image_store(config: Config) -> Store:

@@ -15,7 +15,6 @@ from hairproxy.config.values import ConfigError
 from hairproxy.drivers.access import Access
 from hairproxy.drivers.probe import probe
 from hairproxy.exchange import Request
-from hairproxy.forwarding.accounts import NoAccounts
 from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.gateway import backends
 from hairproxy.gateway.pipeline import Chain, Pipeline
@@ -64,7 +63,8 @@ class Gateway:
         self.registry = self.deployment.registry
         self.feed = self.deployment.feed
         self.recorder = Recorder(reactor)
-        self.forwarder = Forwarder(reactor, self._destination, self.recorder, NoAccounts())
+        self.accounts = backends.accounts(reactor, config, self.deployment.link, self._destination)
+        self.forwarder = Forwarder(reactor, self._destination, self.recorder, self.accounts)
         self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
         spool_threads = Threads(reactor, "spool", 4)
         self.uploads, self.replies = (
@@ -99,6 +99,8 @@ class Gateway:
             Progress(self.feed),
             ended,
         )
+        runner.opened.listen(self.accounts.job_opened)
+        runner.let_go.listen(self.accounts.closed)
         return JobApi(runner, lambda: self.config)
 
     def _comfy_parts(self) -> "ComfyParts":
@@ -145,6 +147,7 @@ class Gateway:
         try:
             self.image_store.start()
             self.deployment.prepare()
+            self.accounts.start()
             if self.jobs is not None:
                 self.jobs.runner.start()
             if self.webhooks is not None:
@@ -165,6 +168,7 @@ class Gateway:
             await self.webhooks.stop()
         if self.jobs is not None:
             await self.jobs.runner.stop()
+        await self.accounts.stop()
         await self.deployment.stop()
         self.recorder.log.stop()
         if self.recorder.exporter is not None:
@@ -206,6 +210,7 @@ class Gateway:
         beside_clients = config.clients is not None
         verifier = Verifier(config.jwt, self.keys, roles, beside_clients) if config.jwt else None
         self.authenticator = Authenticator(plan.clients, verifier)
+        self.accounts.configure(config)
         if self.jobs is not None:
             self.jobs.runner.files.store.min_free_bytes = config.images.min_free_bytes
         if self.webhooks is not None:
@@ -230,6 +235,7 @@ class Gateway:
             self._buckets,
             link.take_token if link else None,
             self.authenticator,
+            self.accounts,
             self.uploads,
             self.replies,
             self._text_budget,

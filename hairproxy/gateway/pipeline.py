@@ -1,13 +1,13 @@
 """Builds each route's chain of stages and its destination, and owns the order of the stages.
 
-    key → rate limit by address → token and roles → rate limit by user or client → body → model
-    → jobs → breaker → forward
+    key → rate limit by address → token and roles → rate limit by user or client → quota → body
+    → model → jobs → breaker → forward
 
 A stage that is off is not in the chain.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from twisted.internet.interfaces import IReactorTime
@@ -19,7 +19,7 @@ from hairproxy.drivers.headers import Translation
 from hairproxy.drivers.http import HttpDriver
 from hairproxy.drivers.run import Driver
 from hairproxy.errors import GatewayError
-from hairproxy.exchange import Handler
+from hairproxy.exchange import Exchange, Handler
 from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.images import rules
 from hairproxy.images.budget import TextBudget
@@ -27,6 +27,7 @@ from hairproxy.images.links import Links
 from hairproxy.images.offload import Offload
 from hairproxy.images.store import ImageStore
 from hairproxy.jobs.api import JobApi
+from hairproxy.jobs.idempotency import scoped_key
 from hairproxy.routing import route_name
 from hairproxy.runtime import Threads
 from hairproxy.scheduling.pool import Pool
@@ -37,7 +38,9 @@ from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
 from hairproxy.stages.model import name_model
 from hairproxy.stages.openai import list_models
+from hairproxy.stages.quota import admit_work, await_bills
 from hairproxy.stages.ratelimit import Buckets, Limiter, SharedTake, limit_clients, limit_rate
+from hairproxy.usage.accounts import Accounts, only_reads
 
 if TYPE_CHECKING:
     from hairproxy.comfyui.parts import ComfyParts, SavedWorkflow
@@ -64,6 +67,7 @@ class Pipeline:
     buckets: Buckets
     shared_buckets: SharedTake | None
     authenticator: Authenticator
+    accounts: Accounts
     uploads: Spool
     replies: Spool
     text_budget: TextBudget
@@ -78,6 +82,9 @@ class Pipeline:
         handler: Handler = self.forwarder.forward
         if circuit := self.circuits.get(route.upstream):
             handler = break_circuit(circuit, self.clock, handler)
+        under_quota = self._has_quotas and pool.has_gpus and route.slot
+        if under_quota:
+            handler = await_bills(self.accounts, pool, handler)
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
         if route.model_from:
@@ -89,6 +96,8 @@ class Pipeline:
             handler = self._comfyui_handler(route, stripped, handler)
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
         handler = receive_body(self.uploads, limit, handler)
+        if under_quota:
+            handler = self._admitting(route, stripped, handler)
         handler = self._limited(route, "user", handler)
         if config.guarded and route.public is not True:
             handler = authenticate(self.authenticator, as_list(route.roles), handler)
@@ -108,6 +117,24 @@ class Pipeline:
         assert self.comfy.server is not None
         pool, access = self.pools[route.upstream], self.accesses[route.upstream]
         return self.comfy.server.handler(route, stripped, pool, access)
+
+    def _admitting(self, route: Route, stripped: bytes, following: Handler) -> Handler:
+        pool = self.pools[route.upstream]
+        jobs = self.jobs if pool.capped else None
+
+        def is_work(exchange: Exchange) -> bool:
+            return not (exchange.websocket or only_reads(exchange.request, pool))
+
+        if not pool.settings.comfyui or route.workflow is not None:
+            return admit_work(self.accounts, pool, is_work, jobs, scoped_key, following)
+        from hairproxy.comfyui.pooled.submitting import prompt_key
+        from hairproxy.comfyui.server import submits
+
+        is_prompt, key_of = (
+            partial(submits, stripped=stripped),
+            partial(prompt_key, upstream=pool.name),
+        )
+        return admit_work(self.accounts, pool, is_prompt, jobs, key_of, following)
 
     def _destination(self, route: Route, stripped: bytes) -> Destination:
         pool, circuit = self.pools[route.upstream], self.circuits.get(route.upstream)
@@ -157,6 +184,11 @@ class Pipeline:
         elif common is not None and common.by == by:
             return limit_rate(common, "*", own, limiter, following)
         return following
+
+    @cached_property
+    def _has_quotas(self) -> bool:
+        clients = (self.config.clients or {}).values()
+        return self.config.quota is not None or any(one.quota for one in clients)
 
     @cached_property
     def _client_limits(self) -> dict[str, RateLimit]:

@@ -20,6 +20,10 @@ from hairproxy.scheduling.journal import Note
 FOLDER = ".hairproxy"
 
 
+def own_folder(static_dir: Path) -> Path:
+    return (Path.cwd() if os.access(".", os.W_OK) else static_dir) / FOLDER
+
+
 class _Dated(msgspec.Struct):
     time: float
     note: Note
@@ -38,7 +42,7 @@ class SlotFile:
 
     @property
     def _folder(self) -> Path:
-        return (Path.cwd() if os.access(".", os.W_OK) else self._static_dir) / FOLDER
+        return own_folder(self._static_dir)
 
     def inherit(self) -> Note:
         """Blocks. What dead processes have left, brought up to date."""

@@ -21,7 +21,7 @@ from hairproxy.jobs.lifecycle import Change, Step
 from hairproxy.jobs.openjob import RETRY_SECONDS, OpenJob
 from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.record import Job, Ledger, Result, Status
-from hairproxy.runtime import Timer, log, spawn, warn_once
+from hairproxy.runtime import Event, Timer, log, spawn, warn_once
 
 T = TypeVar("T")
 
@@ -48,6 +48,11 @@ class Runner:
         self.progress = progress
         self.open: dict[str, OpenJob] = {}
         self.stopping = False
+        # A job's exchange as it is taken up; and that of a job, or of the request that made or
+        # joined one, once it stands for no work any more.
+        self.opened: Event[Exchange] = Event()
+        self.let_go: Event[Exchange] = Event()
+        self.let_go.listen(Exchange.release)
         self._config = config
         self._ended = ended
         self._waiting_for_store = 0
@@ -123,6 +128,7 @@ class Runner:
                 raise
             opened = self._open(job, request, Step.ACCEPTING, waits)
             opened.exchange.upload, exchange.upload = exchange.upload, None
+            self.let_go.fire(exchange)
             opened.exchange.record.trace = (
                 exchange.record.trace and exchange.record.trace.continued()
             )
@@ -140,6 +146,7 @@ class Runner:
         exchange.errors, exchange.job_id = job.errors, job.id
         until = now + job.created + self.settings.wait_seconds - self.wall_clock()
         self.open[job.id] = opened = OpenJob(self, job, step, exchange, until if waits else None)
+        self.opened.fire(exchange)
         return opened
 
     def _admit(self, job: OpenJob, stored: bool) -> None:
@@ -154,7 +161,7 @@ class Runner:
             stored = await self._persevere(lambda: self.ledger.get(job.id), lambda: self.stopping)
         except GatewayError:
             job.apply(Change.LOSE)
-            return job.exchange.release()
+            return self.let_go.fire(job.exchange)
         if stored is not None and stored.key is None:
             # The client will send it again. With a key, that would have joined this job.
             untold = replace(stored, webhook_url=None)
@@ -228,7 +235,7 @@ class Runner:
             result = await self._save_result(job, reply)
         finally:
             job.delivery = None
-            exchange.release()
+            self.let_go.fire(exchange)
         served = result.outcome == "ok"
         end = self._finished(job.lifecycle.record, "done" if served else "failed", result)
         if served and is_final(reply):

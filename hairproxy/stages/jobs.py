@@ -21,6 +21,8 @@ def take_jobs(jobs: JobApi, threads: Threads, following: Handler) -> Handler:
         if job is None:
             waits = preference.respond_async
             job, known = await jobs.runner.accept(exchange, key, content, waits, webhook)
+        else:
+            jobs.runner.let_go.fire(exchange)
         if job.fingerprint != content:
             raise GatewayError(Cause.KEY_REUSED, "the Idempotency-Key was used for another request")
         if webhook is not None and job.webhook_digest != address.digest(webhook):

@@ -3,7 +3,6 @@
 from twisted.internet.defer import Deferred
 
 from hairproxy.feed import Feed
-from hairproxy.forwarding.accounts import NoAccounts
 from hairproxy.forwarding.forwarder import Destination, Forwarder
 from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.files import JobFiles
@@ -23,6 +22,17 @@ class Unobserved:
         pass
 
     attempted = job_ended = waited
+
+
+class NoAccounts:
+    def weight(self, request):
+        return 1
+
+    def obstacle(self, request):
+        return None
+
+    def started(self, request, usual_seconds):
+        return lambda seconds: None
 
 
 class NoThreads:

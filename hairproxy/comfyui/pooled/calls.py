@@ -1,6 +1,5 @@
-"""A request to the pooled server: which of ComfyUI's paths it is for, and long answers to it."""
+"""A request to the pooled server: which of ComfyUI's paths it is for."""
 
-from collections.abc import AsyncIterator
 from functools import cached_property
 from typing import TypeVar
 from urllib.parse import parse_qsl, unquote
@@ -11,8 +10,8 @@ from hairproxy.comfyui.pooled.catalog import Catalog
 from hairproxy.comfyui.pooled.owner import Owner
 from hairproxy.config.schema import MIB
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.exchange import Exchange, Reply
-from hairproxy.streams import CHUNK_BYTES, SMALL_CHUNK_BYTES, TooLong, read_all
+from hairproxy.exchange import Exchange
+from hairproxy.streams import TooLong, read_all
 
 T = TypeVar("T")
 
@@ -53,28 +52,3 @@ class Call:
             return msgspec.json.decode(body.strip() or b"{}", type=kind | None) or kind()
         except (msgspec.DecodeError, UnicodeError, RecursionError, TooLong) as error:
             raise GatewayError(Cause.BAD_REQUEST, f"the body cannot be read: {error}") from None
-
-
-def long_json(pieces: AsyncIterator[bytes]) -> Reply:
-    """An answer that is made as it is read, so that its size costs no memory."""
-    reply = Reply.json(None)
-    reply.body = _Pieces(pieces)
-    return reply
-
-
-class _Pieces:
-    length = None
-
-    def __init__(self, pieces: AsyncIterator[bytes]) -> None:
-        self._pieces = pieces
-
-    async def read(self, size: int = CHUNK_BYTES) -> bytes:
-        ready = bytearray()
-        while len(ready) < SMALL_CHUNK_BYTES:
-            if (piece := await anext(self._pieces, None)) is None:
-                break
-            ready += piece
-        return bytes(ready)
-
-    def close(self) -> None:
-        pass

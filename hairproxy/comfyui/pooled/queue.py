@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from hairproxy.comfyui.pooled.audience import announce_change, queue_info
-from hairproxy.comfyui.pooled.calls import Call, long_json
+from hairproxy.comfyui.pooled.calls import Call
 from hairproxy.comfyui.pooled.endings import read_ending
 from hairproxy.comfyui.pooled.prompts import Prompt, Prompts
 from hairproxy.errors import Cause, GatewayError
@@ -15,6 +15,7 @@ from hairproxy.exchange import Reply
 from hairproxy.feed import Feed
 from hairproxy.jobs.api import JobApi
 from hairproxy.jobs.record import Job
+from hairproxy.longjson import long_json
 from hairproxy.runtime import spawn
 
 _encode = msgspec.json.encode

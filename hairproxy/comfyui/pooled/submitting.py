@@ -89,11 +89,10 @@ class Submitter:
         runner, upload = self.jobs.runner, exchange.upload
         body = await read_all(upload.open(), upload.length) if upload else b""
         given = await self.threads.run(vetting.parse, body)
-        key = content = None
+        content = None
         made_up = str(uuid.uuid4())
-        if sent := scoped_key(exchange):
-            digest = hashlib.sha256(owner.scope("key", sent).encode()).digest()
-            key, made_up = digest.hex(), uuid_from(digest[:16], "4")
+        if key := prompt_key(exchange, owner.upstream):
+            made_up = uuid_from(bytes.fromhex(key)[:16], "4")
             content = await fingerprint(exchange, self.threads)
         prompt_id = made_up if given.prompt_id in (None, "") else str(given.prompt_id)
         client_id = None if given.client_id is None else str(given.client_id)
@@ -169,6 +168,14 @@ class Submitter:
                 manifest.files.append(bundle.File(places, extension, stream.stored.size, sha256))
             vetted.do_without(missing)
             await bundle.pack(exchange, self.uploads, manifest, streams)
+
+
+def prompt_key(exchange: Exchange, upstream: str) -> str | None:
+    """The idempotency key of its job. A prompt is its owner's alone, so the key is too."""
+    if (sent := scoped_key(exchange)) is None:
+        return None
+    scope = Owner(upstream, exchange.request.caller).scope("key", sent)
+    return hashlib.sha256(scope.encode()).hexdigest()
 
 
 def _extra(given: Submission) -> dict[str, object]:

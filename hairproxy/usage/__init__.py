@@ -1,0 +1,1 @@
+"""What each caller uses, and what its quota allows."""

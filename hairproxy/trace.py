@@ -32,6 +32,7 @@ class Trace:
 
     spans: list[Span] | None = None
     span_id = attempt_id = b""
+    _ahead = False
 
     def __init__(self, id: bytes, parent: bytes | None, flags: bytes, state: bytes | None) -> None:
         self.id = id
@@ -39,9 +40,11 @@ class Trace:
         self.flags = flags
         self.state = state
 
-    def begin_attempt(self) -> None:
-        if self.spans is not None:
+    def begin_attempt(self, ahead: bool = False) -> None:
+        """The id of an attempt whose request was sent `ahead` is already with the worker."""
+        if self.spans is not None and not self._ahead:
             self.attempt_id = random_hex(8)
+        self._ahead = ahead
 
     def headers(self) -> list[Header]:
         parent = self.attempt_id or self.parent or self.span_id

@@ -75,6 +75,9 @@ class ComfyDriver:
         self._workers = workers
         self._access = access
 
+    def send_ahead(self, exchange: Exchange, worker: Worker) -> None:
+        """Each run uploads the next one's files itself."""
+
     async def locate(self, exchange: Exchange, workers: list[Worker]) -> Worker | None:
         prompt_id, adopted = prompt_id_of(exchange.job_id), exchange.record.started
         apis = [WorkerApi(self._access, worker.url) for worker in workers]

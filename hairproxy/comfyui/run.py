@@ -157,6 +157,7 @@ class Run:
         socket = self._link.socket
         ours = {"prompt": graph, "prompt_id": self._id, "client_id": socket.client_id}
         self._prompt = prompt = Following(self._api, socket, self._id, self._news)
+        self._listener.uploaded(0, 0)
         try:
             answer = await self._api.submit(self._manifest.extra | ours)
         except CallFailed as failure:
@@ -185,6 +186,7 @@ class Run:
         await prompt.over()
         if prompt.step is not Step.ENDED:
             raise RunFailed(Trouble.FAILED, prompt.loss)
+        self._listener.computed()
         if (heard := prompt.heard_outputs) is not None:
             self._free_if_safe(heard)
         if (entry := prompt.entry or await self._api.history(self._id)) is None:

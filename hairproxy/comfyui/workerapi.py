@@ -167,7 +167,7 @@ class WorkerApi:
         """Get the head of a reply, past passwords that are refused. With a body it is a POST."""
         passwords = self.access.passwords(self.url)
         while True:
-            given = [*headers, *self.access.credentials(passwords[0])]
+            given = [*headers, *self.access.credentials(self.url, passwords[0])]
             try:
                 response = await self._send(path, given, body)
             except Stale:

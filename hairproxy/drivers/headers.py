@@ -6,6 +6,7 @@ from email.utils import mktime_tz, parsedate_tz
 
 from hairproxy.config.schema import Upstream
 from hairproxy.config.values import DEFAULT_PORTS, BaseUrl
+from hairproxy.drivers.access import header_names, join
 from hairproxy.exchange import Exchange, Reply, Request
 from hairproxy.headers import Fields, Header, tokens
 from hairproxy.http.call import Response
@@ -61,12 +62,14 @@ class Translation:
         self._stripped = stripped
         self._rewriting = rewriting
         self._public_origin = public_origin
-        self._configured = {name.encode().translate(_CANONICAL) for name in settings.headers}
+        self._configured = {name.translate(_CANONICAL) for name in header_names(settings)}
         self._dropped = _OURS | self._configured | ({b"accept-encoding"} if rewriting else set())
 
     def url(self, request: Request, worker: Worker) -> bytes:
         target = request.target[len(self._stripped) :]
-        return worker.url.encode() + (target if target.startswith(b"/") else b"/" + target)
+        return join(
+            self._settings, worker.url, target if target.startswith(b"/") else b"/" + target
+        )
 
     def for_worker(self, exchange: Exchange, configured: list[Header], fresh: bool) -> list[Header]:
         """`fresh` asks for a new connection."""

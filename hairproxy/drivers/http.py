@@ -7,6 +7,7 @@ from twisted.internet.interfaces import IDelayedCall
 
 from hairproxy import envelopes
 from hairproxy.drivers.access import Access
+from hairproxy.drivers.ahead import HeldRequest
 from hairproxy.drivers.headers import Translation, retry_after
 from hairproxy.drivers.run import RunFailed, RunListener, Trouble
 from hairproxy.drivers.workercall import WorkerCall, as_run_failure
@@ -47,6 +48,7 @@ class HttpDriver:
         self.replies = replies
         self.tunnel_seconds = tunnel_seconds
         self.capped = access.settings.capped
+        self.has_gpus = access.settings.has_gpus
         self.dispatch = access.settings.dispatch
 
     async def locate(self, exchange: Exchange, workers: list[Worker]) -> Worker | None:
@@ -55,7 +57,29 @@ class HttpDriver:
     def run(
         self, exchange: Exchange, worker: Worker, listener: RunListener, stored: bool
     ) -> Awaitable[Answer]:
-        return _Run(self, exchange, worker, listener, stored).answer()
+        return _Run(self, exchange, worker, listener, stored).answer(None)
+
+    def send_ahead(self, exchange: Exchange, worker: Worker) -> "_SentAhead":
+        return _SentAhead(self, exchange, worker)
+
+
+class _SentAhead:
+    def __init__(self, driver: HttpDriver, exchange: Exchange, worker: Worker) -> None:
+        assert exchange.upload is not None
+        self._about = driver, exchange, worker
+        access, request = driver.access, exchange.request
+        if exchange.record.trace is not None:
+            exchange.record.trace.begin_attempt(ahead=True)
+        credentials = access.credentials(worker.url, access.passwords(worker.url)[0])
+        headers = driver.translation.for_worker(exchange, credentials, fresh=False)
+        url = driver.translation.url(request, worker)
+        self._held = HeldRequest(
+            access.agent.reactor, access.relay, request.method, url, headers, exchange.upload
+        )
+        self.abort = self._held.abort
+
+    def run(self, listener: RunListener, stored: bool) -> Awaitable[Answer]:
+        return _Run(*self._about, listener, stored).answer(self._held)
 
 
 class _Run:
@@ -78,17 +102,21 @@ class _Run:
         timeout = driver.dispatch.request_timeout_seconds
         self._finish_by = clock.seconds() + timeout
         runs_on = driver.dispatch.on_disconnect == "finish" and not exchange.websocket
-        self._call = WorkerCall(clock, driver.access.relay, timeout, runs_on, listener)
+        self._call = WorkerCall(
+            clock, driver.access.relay, timeout, runs_on, driver.has_gpus, listener
+        )
 
-    async def answer(self) -> Answer:
+    async def answer(self, held: HeldRequest | None) -> Answer:
         cancellation = self._exchange.cancellation
         cancellation.listen(self._cancelled)
         try:
-            answer = await self._judge(await self._send())
+            answer = await self._judge(await self._send(held))
         except BaseException as error:
             raise self._give_up(error) from None
         finally:
             cancellation.ignore(self._cancelled)
+            if held is not None:
+                held.abort()
             if self._starting is not None and self._starting.active():
                 self._starting.cancel()
         self._call.hand_over()
@@ -111,7 +139,7 @@ class _Run:
             self._call.body.close()
         return error
 
-    async def _send(self) -> Response:
+    async def _send(self, held: HeldRequest | None) -> Response:
         """Get the head of a reply, past a stale connection and passwords that are refused."""
         driver, exchange, worker = self._driver, self._exchange, self._worker
         method, url = exchange.request.method, driver.translation.url(exchange.request, worker)
@@ -119,10 +147,14 @@ class _Run:
         connected = self._connected if self._stored else None
         while True:
             exchange.cancellation.check()
-            credentials = driver.access.credentials(passwords[0])
-            headers = driver.translation.for_worker(exchange, credentials, fresh)
+            if held is None or held.spoilt:
+                credentials = driver.access.credentials(worker.url, passwords[0])
+                headers = driver.translation.for_worker(exchange, credentials, fresh)
+                head = self._call.send(method, url, headers, exchange.upload, connected)
+            else:
+                head, held = self._call.finish(held, connected), None
             try:
-                response = await self._call.send(method, url, headers, exchange.upload, connected)
+                response = await head
             except Stale:
                 if not (
                     driver.capped or driver.dispatch.retry_on_failure or method in SAFE_METHODS
@@ -167,6 +199,8 @@ class _Run:
         ours = status == 401 and (exchange.numeric_errors or driver.access.sends_credential)
         doubtful = driver.capped and bool(status >= 500 or ours)
         call.success = None if doubtful else status < 300
+        if driver.dispatch.overlap_transfers and not doubtful and not body.ended:
+            call.vacate()
         answer = await self._read(reply, body, response.fields, whole=doubtful or self._stored)
         if envelopes.is_refusal(reply.code):
             call.success = False

@@ -49,6 +49,17 @@ class RunListener(Protocol):
     def started(self) -> None:
         """The worker has taken the request. Only runs whose reply is `stored` need tell."""
 
+    def uploaded(self, size: int, seconds: float) -> None:
+        """The worker has all of the request. `size` is 0 if the line's speed did not show."""
+
+    def computed(self) -> None:
+        """The work is done, and what follows is the reply's transfer."""
+
+    def downloaded(self, size: int) -> None: ...
+
+    def vacate(self) -> None:
+        """The worker has answered well, and may have its next job while the reply is read."""
+
     def progress(self, fraction: float) -> None: ...
 
     def preview(self, content_type: bytes, picture: bytes) -> None: ...
@@ -66,7 +77,18 @@ class RunListener(Protocol):
         """Told exactly once. `success` is None unless the worker gave a proper answer."""
 
 
+class SentAhead(Protocol):
+    """A request that a worker has all but the end of, and so cannot begin."""
+
+    def run(self, listener: RunListener, stored: bool) -> Awaitable[Answer]:
+        """Finish it, or if that is no longer possible send it anew."""
+
+    def abort(self) -> None: ...
+
+
 class Driver(Protocol):
+    def send_ahead(self, exchange: Exchange, worker: Worker) -> SentAhead | None: ...
+
     async def locate(self, exchange: Exchange, workers: list[Worker]) -> Worker | None:
         """The worker that already has this job from an earlier process, if the driver can tell.
 

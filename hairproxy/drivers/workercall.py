@@ -10,15 +10,23 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
+from twisted.web.iweb import UNKNOWN_LENGTH
 
+from hairproxy.drivers.ahead import HeldRequest
 from hairproxy.drivers.run import RunFailed, RunListener, Trouble
 from hairproxy.headers import Header
 from hairproxy.http.body import ReplyBody, UploadProducer
-from hairproxy.http.call import Call, Response
+from hairproxy.http.call import Response
 from hairproxy.http.client import Relay
 from hairproxy.http.failures import CallFailed, NotConnected, TimedOut
 from hairproxy.runtime import Deadline, Reactor
+from hairproxy.scheduling.gputime import TIMED_BYTES
 from hairproxy.spool import Spooled
+
+LOOK_SECONDS = 0.002
+# A peer may delay its acknowledgement of the last packets, which on loopback are this large.
+UNACKNOWLEDGED_BYTES = 66 * 1024
+STREAM_WORDS = (b"event-stream", b"ndjson", b"jsonl", b"json-seq", b"x-mixed-replace")
 
 
 class Phase(Enum):
@@ -41,14 +49,25 @@ class WorkerCall:
     success: bool | None = None
 
     _phase = Phase.ASKING
+    _computed = False
     _request: Deferred[Any] | None = None
     _waiter: Deferred[Response] | None = None
     _producer: UploadProducer | None = None
 
     def __init__(
-        self, clock: Reactor, relay: Relay, timeout: float, runs_on: bool, listener: RunListener
+        self,
+        clock: Reactor,
+        relay: Relay,
+        timeout: float,
+        runs_on: bool,
+        timed: bool,
+        listener: RunListener,
     ) -> None:
-        """`runs_on` says that the worker would go on computing if its connection closed."""
+        """`runs_on` says that the worker would go on computing if its connection closed.
+
+        The listener of a `timed` call is told where its transfers end and begin.
+        """
+        self._timed = timed
         self._clock = clock
         self._relay = relay
         self._timeout = timeout
@@ -68,13 +87,59 @@ class WorkerCall:
         """Until `open_body`, the request may be sent again, within the same timeout."""
         if upload is not None or self._runs_on or connected is not None:
             self._producer = UploadProducer(upload, connected)
+        if upload is not None and upload.length >= TIMED_BYTES and self._timed:
+            self._time_upload(self._clock.seconds())
+        else:
+            self._listener.uploaded(0, 0)
+        return self._await_head(self._relay.request(method, url, headers, self._producer))
+
+    def finish(self, held: HeldRequest, connected: Callable[[], None] | None) -> Deferred[Response]:
+        """As `send`, for a request that was sent ahead."""
+        self._producer, late = held.producer, held.late
+        if held.producer.wire is None:
+            held.producer.on_start = connected
+        elif connected is not None:
+            connected()
+        if late:
+            self._time_upload(held.began)
+        head = self._await_head(held.finish())
+        if not late:
+            self._listener.uploaded(0, 0)
+        return head
+
+    def _await_head(self, request: Deferred[Any]) -> Deferred[Response]:
         waiter: Deferred[Response] = Deferred()
-        self._waiter = waiter
-        self._request = request = self._relay.request(method, url, headers, self._producer)
+        self._waiter, self._request = waiter, request
         request.addBoth(self._head_came)
         return waiter
 
+    def _time_upload(self, began: float) -> None:
+        """The kernel takes megabytes at once, so only the worker's acknowledgements tell."""
+        producer = self._producer
+        assert producer is not None
+
+        def look() -> None:
+            if (wire := producer.wire) is not None and self.body is None:
+                seconds = self._clock.seconds() - began
+                if wire.undelivered < UNACKNOWLEDGED_BYTES:
+                    self._listener.uploaded(producer.length, seconds)
+                else:
+                    self._clock.callLater(max(seconds / 50, LOOK_SECONDS), look)
+
+        producer.on_finish = look
+
+    def vacate(self) -> None:
+        """If the reply's head shows that the work is done, only its transfer is left."""
+        if self._computed:
+            self._runs_on = False
+            self._listener.vacate()
+
     def open_body(self, response: Response) -> ReplyBody:
+        if self._timed and response.length != UNKNOWN_LENGTH:
+            kind = response.fields.get(b"content-type", b"").lower()
+            self._computed = not any(word in kind for word in STREAM_WORDS)
+            if self._computed:
+                self._listener.computed()
         self.body = ReplyBody(self._clock, response, self._timeout, self._body_changed)
         if self._phase is Phase.ASKING:
             self._deadline.close()
@@ -119,6 +184,8 @@ class WorkerCall:
         self._deadline.close()
         if self._phase is not Phase.ENDED:
             self._phase = Phase.ENDED
+            if self._computed and self.body is not None and self.success:
+                self._listener.downloaded(self.body.length or 0)
             self._listener.free(self.success)
 
     @property
@@ -157,7 +224,6 @@ class WorkerCall:
     def _expired(self) -> None:
         if self._phase is Phase.ASKING:
             return self._fail_waiter(TimedOut(f"no answer within {self._timeout:g} s"))
-        call: Call | None = self._producer.consumer if self._producer else None
-        if call is not None and call.wire is not None:
-            call.wire.keep_asking()
+        if self._producer is not None and (wire := self._producer.wire) is not None:
+            wire.keep_asking()
         return self._listener.stuck(f"its job has run for over {self._timeout:g} s", self.abort)

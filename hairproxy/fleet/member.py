@@ -4,10 +4,11 @@ import msgspec
 
 from hairproxy.config.schema import Config
 from hairproxy.errors import GatewayError
+from hairproxy.exchange import Models
 from hairproxy.feed import Feed
 from hairproxy.fleet.ledger import RedisLedger
 from hairproxy.fleet.link import RedisLink
-from hairproxy.fleet.permits import SharedPermits
+from hairproxy.fleet.permits import LOADED, SharedPermits
 from hairproxy.runtime import Event, Reactor, Timer, spawn
 from hairproxy.scheduling.monitor import Probe
 from hairproxy.scheduling.registry import Registry
@@ -31,6 +32,7 @@ class Member:
         self._timer = Timer(reactor, self.beat)
         self._epoch = ""
         self._was_up = self._full = False
+        self.feed.listen(LOADED, self._hear_loaded)
         self.link.news.listen(self._hear)
         self.link.changed.listen(self._link_changed)
 
@@ -80,6 +82,11 @@ class Member:
             case ["drained"]:
                 spawn(self.beat())
 
+    def _hear_loaded(self, message: bytes) -> None:
+        url, models = msgspec.json.decode(message, type=tuple[str, Models])
+        if slots := self.registry.slots.get(url):
+            slots.load(models)
+
     async def beat(self, returned: bool = False, leaving: bool = False) -> None:
         registry = self.registry
         all_slots = [one for one in registry.slots.values() if one.wakers or one.leases]
@@ -110,5 +117,7 @@ class Member:
         registry.set_drained({url.decode() for url in drained})
         # Nobody announces a lease that lapses, or the end of settling.
         for one, count in zip(all_slots, counts, strict=True):
+            one.idle_in_fleet = max(one.limit - count, 0) / (len(others) + 1)
+            one.count_idle()
             if not settling and count < one.limit:
                 self.permits.freed(one.url)

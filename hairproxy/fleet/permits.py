@@ -2,6 +2,8 @@
 
 import itertools
 
+import msgspec
+
 from hairproxy.errors import GatewayError
 from hairproxy.fleet.link import RedisLink
 from hairproxy.runtime import spawn
@@ -9,6 +11,8 @@ from hairproxy.scheduling.slots import Lease, Slots
 
 # In Redis a lease outlasts its job's plausible end by this much. Each heartbeat renews it.
 MARGIN_SECONDS = 2
+# The topic on which instances tell each other that a worker has changed its models.
+LOADED = "loaded"
 
 
 class _Claims:
@@ -42,17 +46,18 @@ class SharedPermits:
     def _new_token(self) -> str:
         return f"{self._link.instance}:{next(self._numbers)}"
 
-    def ask(self, slots: Slots, seconds: float) -> bool:
+    def ask(self, slots: Slots, seconds: float, first: bool) -> bool:
         claims = self._claims_on(slots)
         if self._link.up and not claims.asking and not claims.in_line:
-            spawn(self._ask(claims, seconds + MARGIN_SECONDS))
+            spawn(self._ask(claims, seconds + MARGIN_SECONDS, first))
         return claims.asking is not None
 
-    async def _ask(self, claims: _Claims, lifetime: float) -> None:
+    async def _ask(self, claims: _Claims, lifetime: float, first: bool) -> None:
         slots, token = claims.slots, self._new_token()
         claims.asking, claims.freed_meanwhile = token, False
         try:
-            granted = await self._link.run("lease", slots.url, slots.limit, token, lifetime * 1e3)
+            terms = slots.url, slots.limit, token, lifetime * 1e3, int(first)
+            granted = await self._link.run("lease", *terms)
         except GatewayError:
             granted = None
         claims.asking = None
@@ -73,6 +78,8 @@ class SharedPermits:
         """One that began before there was a cap has no permit; the next heartbeat enters it."""
         claims = self._claims_on(slots)
         claims.tokens[lease], claims.unused = claims.unused or self._new_token(), None
+        if lease.models and lease.models != lease.previous:
+            self._link.broadcast(LOADED, msgspec.json.encode((slots.url, lease.models)))
 
     def released(self, slots: Slots, lease: Lease) -> None:
         self._release(slots.url, self._claims[slots.url].tokens.pop(lease))

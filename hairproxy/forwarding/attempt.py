@@ -39,6 +39,25 @@ class Attempt:
         if self._follower is not None:
             self._follower.started()
 
+    def uploaded(self, size: int, seconds: float) -> None:
+        if self._pool.has_gpus:
+            self._lease.uploaded_at = self._pool.clock.seconds()
+            self._worker.line.carried(size, seconds, upwards=True)
+            if self._pool.roster.overlaps:
+                self._pool.scheduler.dispatch()  # The line is free for the next upload.
+
+    def computed(self) -> None:
+        self._lease.computed_at = self._pool.clock.seconds()
+
+    def downloaded(self, size: int) -> None:
+        if (began := self._lease.computed_at) is not None:
+            self._worker.line.carried(size, self._pool.clock.seconds() - began, upwards=False)
+
+    def vacate(self) -> None:
+        if self._lease in self._worker.slots.leases:
+            self._worker.health.attempt_answered(True)
+            self._worker.read_in_background(self._lease)
+
     def progress(self, fraction: float) -> None:
         if self._follower is not None:
             self._follower.progress(fraction)
@@ -55,6 +74,8 @@ class Attempt:
         if self._reported:
             return
         self._reported = True
+        if failure.trouble in (Trouble.BUSY, Trouble.ABSENT):
+            self._forget_load()
         if failure.trouble is Trouble.BUSY:
             self._pool.busy(self._worker, failure.retry_after)
         else:
@@ -72,12 +93,19 @@ class Attempt:
             self._pool.freed(self._worker)
         else:
             self._lease.release()
-        self._gpu_seconds = self._pool.clock.seconds() - self._lease.started
+        self._gpu_seconds = self._lease.gpu_seconds(self._pool.clock.seconds())
         self._send_bill()
 
     def never_began(self) -> None:
         self._gpu_seconds = 0
+        self._forget_load()
         self._lease.release()
+
+    def _forget_load(self) -> None:
+        """The worker never began it."""
+        lease, slots = self._lease, self._worker.slots
+        if lease.models and slots.loaded == lease.models:
+            slots.load(lease.previous)
 
     def settle(self, billed: bool) -> None:
         self._billed = billed

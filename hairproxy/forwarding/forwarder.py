@@ -9,7 +9,7 @@ from twisted.internet.interfaces import IReactorTime
 from hairproxy import envelopes
 from hairproxy.cancellation import Reason
 from hairproxy.config.schema import Upstream
-from hairproxy.drivers.run import Driver, Rejected, RunFailed, Trouble, Unsuited
+from hairproxy.drivers.run import Driver, Rejected, RunFailed, SentAhead, Trouble, Unsuited
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Answer, Exchange, Reply, Request
 from hairproxy.forwarding.accounts import Accounts
@@ -20,6 +20,7 @@ from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.roster import Roster
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.waiting import Grant, WaitQueue
+from hairproxy.scheduling.worker import Worker
 
 Obstacle = Callable[[], GatewayError | None]
 
@@ -108,6 +109,7 @@ class Delivery:
     # The latest failure of a worker's, and the latest answer that came with one.
     _failure: RunFailed | None = None
     _fallback: Answer | None = None
+    _sent_ahead: SentAhead | None = None
 
     def __init__(self, forwarder: Forwarder, exchange: Exchange, job: JobHooks | None) -> None:
         request, until = exchange.request, job.wait_until if job else None
@@ -115,7 +117,7 @@ class Delivery:
         self._forwarder = forwarder
         self._job = job
         ticket = Ticket(request.id, request.route, request.caller, bool(until), self._obstacle)
-        self._ticket, ticket.exchange = ticket, exchange
+        self._ticket, ticket.exchange, ticket.models = ticket, exchange, request.models
         self._destination = forwarder.find(request)
         self._queue = self._queue_at(self._destination)
         if job is not None:
@@ -143,6 +145,7 @@ class Delivery:
             return await self._last_word(error)
         finally:
             self._keep(None)
+            self.abort_ahead()
             del self._ticket.obstacle  # It refers back, and would leave both to the collector.
 
     # Getting a worker.
@@ -173,6 +176,7 @@ class Delivery:
             return None
         exchange.record.upstream = destination.pool.name
         self._ticket.priority = destination.priority
+        self._ticket.needs_slot = destination.slot and not exchange.websocket
         grant = self._queue.take_now(self._ticket)
         if grant is not None and destination.pool.capped:
             self._forwarder.observer.waited(destination.pool, exchange, grant.lease.started)
@@ -184,13 +188,16 @@ class Delivery:
         began, destination = forwarder.clock.seconds(), self._destination
         if destination is None and not self._ticket.is_job:
             raise _route_gone()
+        ticket, upload = self._ticket, self.exchange.upload
+        ticket.weight = forwarder.accounts.weight(self.exchange.request)
+        ticket.sender, ticket.upload_bytes = self, upload.length if upload else 0
         forwarder.waiting[self] = None
         cancellation.listen(self._leave)
         try:
-            return await self._queue.wait(self._ticket)
+            return await self._queue.wait(ticket)
         finally:
             cancellation.ignore(self._leave)
-            del forwarder.waiting[self]
+            del forwarder.waiting[self], ticket.sender
             if destination is not None:
                 forwarder.observer.waited(destination.pool, self.exchange, began)
 
@@ -205,11 +212,23 @@ class Delivery:
         moved = self._queue is not queue or (
             self._destination is not None and self._destination.priority != priority
         )
-        return queue.withdraw(self._ticket) if moved else None
+        if not moved:
+            return None
+        self.abort_ahead()
+        return queue.withdraw(self._ticket)
 
     def _look_up(self) -> None:
         self._destination = self._forwarder.find(self.exchange.request)
         self._queue = self._queue_at(self._destination)
+
+    def send_ahead(self, worker: Worker) -> None:
+        assert self._destination is not None
+        self._sent_ahead = self._destination.driver.send_ahead(self.exchange, worker)
+
+    def abort_ahead(self) -> None:
+        if self._sent_ahead is not None:
+            self._sent_ahead.abort()
+            self._sent_ahead = None
 
     # Using it.
 
@@ -245,12 +264,17 @@ class Delivery:
             try:
                 await job.offered()
             except BaseException:
+                self.abort_ahead()
                 attempt.never_began()
                 raise
         exchange.record.begin_attempt(grant.worker.url)
-        failed = True
+        failed, stored = True, job is not None
+        sent, self._sent_ahead = self._sent_ahead, None
         try:
-            answer = await destination.driver.run(exchange, grant.worker, attempt, job is not None)
+            if sent is None:
+                answer = await destination.driver.run(exchange, grant.worker, attempt, stored)
+            else:
+                answer = await sent.run(attempt, stored)
             failed = False
             return answer
         finally:

@@ -47,11 +47,11 @@ class Retries:
             return Fault.WORKER
         self._suspects[worker], ticket.running_at = failure.trouble, None
         if failure.trouble is Trouble.ABSENT and ticket.is_job:
-            if not roster.has_other_than([one.url for one in self._suspects]):
+            if not roster.has_other_than([one.url for one in self._suspects], ticket.models):
                 self._pause(now)
             return Fault.WORKER
         ticket.failures[worker.url] = ticket.failures.get(worker.url, 0) + 1
-        others = roster.has_other_than(ticket.failures)
+        others = roster.has_other_than(ticket.failures, ticket.models)
         if not ticket.is_job:
             ticket.until = now + roster.settings.dispatch.queue_wait_seconds
         if failure.trouble is Trouble.ABSENT and others:
@@ -73,7 +73,7 @@ class Retries:
         if worker.url in self._unsuited:
             self._pause(now)  # A job is back because the others cannot take it yet.
         self._unsuited.add(worker.url)
-        return roster.has_other_than(self._unsuited)
+        return roster.has_other_than(self._unsuited, ticket.models)
 
     def _may_repeat(self, failure: RunFailed, roster: Roster, others: bool, now: float) -> bool:
         dispatch = roster.settings.dispatch

@@ -15,6 +15,7 @@ from zope.interface import implementer
 
 from hairproxy.errors import GatewayError
 from hairproxy.http.failures import CallFailed, Cut, TimedOut
+from hairproxy.http.wire import Wire
 from hairproxy.runtime import Deadline, spawn
 from hairproxy.spool import Spool, Spooled
 from hairproxy.streams import CHUNK_BYTES, SMALL_CHUNK_BYTES, Stream
@@ -35,6 +36,8 @@ class UploadProducer:
 
     consumer: Any = None
     finished = False
+    # Called once all of it has been written.
+    on_finish: Callable[[], None] | None = None
     _paused: Deferred[None] | None = None
     _stopped = False
 
@@ -42,14 +45,19 @@ class UploadProducer:
         """`on_start` is called once there is a connection."""
         self.length = 0 if upload is None else upload.length
         self._upload = upload
-        self._on_start = on_start
+        self.on_start = on_start
+
+    @property
+    def wire(self) -> Wire | None:
+        """The connection, for as long as the call has it."""
+        return None if self.consumer is None else self.consumer.wire
 
     def startProducing(self, consumer: Any) -> Deferred[None]:
         self.consumer = consumer
-        if self._on_start is not None:
-            self._on_start()
+        if self.on_start is not None:
+            self.on_start()
         if self._upload is None:
-            self.finished = True
+            self._finish()
             return succeed(None)
         return Deferred.fromCoroutine(self._produce(self._upload, consumer))
 
@@ -63,7 +71,13 @@ class UploadProducer:
                 return
             left -= len(chunk)
             consumer.write(chunk)
+        self._finish()
+
+    def _finish(self) -> None:
         self.finished = True
+        on_finish, self.on_finish = self.on_finish, None
+        if on_finish is not None:
+            on_finish()
 
     def pauseProducing(self) -> None:
         self._paused = self._paused or Deferred()

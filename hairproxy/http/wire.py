@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import socket
+import struct
 import termios
 from collections import deque
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class Wire:
         self._turn_left = TURN_BYTES
         self._stall_seconds = stall_seconds
         self._stall = Deadline(clock, self._check_stall)
-        self._unacknowledged: bytes | None = None
+        self._unacknowledged: int | None = None
         self._open = True
         self.secure = self._tls is not None
         self.write: Callable[[bytes], None] = self._encrypt if self._tls else self._send
@@ -57,6 +58,22 @@ class Wire:
     def congested(self) -> bool:
         """Whether a sender with more to write should wait for `drained` first."""
         return bool(self._queue) or self._turn_left <= 0
+
+    @property
+    def undelivered(self) -> int:
+        """How many of the bytes written the peer has not acknowledged."""
+        try:
+            (in_kernel,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
+        except (OSError, ValueError):
+            return 0
+        return int(in_kernel) + sum(map(len, self._queue))
+
+    def reset_if_killed(self, reset: bool) -> None:
+        """A plain close in mid-request looks to some servers like the end of a whole one."""
+        if self.open:
+            self._socket.setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0)
+            )
 
     def begin_turn(self) -> None:
         """What earlier messages sent does not count against the next."""
@@ -212,10 +229,7 @@ class Wire:
     def _check_stall(self) -> None:
         # The kernel reports room only when a third of its buffer is free, which takes a slow
         # reader long. Its count of unacknowledged bytes tells slow from stalled.
-        try:
-            unacknowledged = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
-        except OSError:
-            unacknowledged = b""
+        unacknowledged = self.undelivered
         if unacknowledged == self._unacknowledged:
             self.abort()
         else:

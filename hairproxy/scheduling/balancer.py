@@ -1,5 +1,7 @@
 """Lets workers take turns at requests that need no slot. They wait only while none is online."""
 
+import itertools
+
 from hairproxy.scheduling.slots import Lease
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.times import Estimate
@@ -7,24 +9,37 @@ from hairproxy.scheduling.waiting import WaitQueue
 from hairproxy.scheduling.worker import Worker
 
 _NO_ESTIMATE = Estimate(0, 0)
+_turns = itertools.count(1)
 
 
 class Balancer(WaitQueue):
-    _turn = 0
-
     def expected_wait(self, position: int) -> float:
         return max(self._roster.rested_at - self._clock.seconds(), 1)
 
+    def _serve_queued(self) -> bool:
+        if (contest := self._contest(self._rested(self._roster.online))) is None:
+            return False
+        if self._is_blocked(ticket := contest.first):
+            return self._set_aside(ticket)
+        worker = self._choose(ticket, self._roster.online_in(ticket.reach))
+        assert worker is not None
+        self._take_turn(ticket, worker)
+        return self._grant(ticket, worker)
+
+    def _rested(self, workers: list[Worker]) -> list[Worker]:
+        now = self._clock.seconds()
+        return [one for one in workers if one.health.resting_until <= now]
+
     def _choose(self, ticket: Ticket, workers: list[Worker]) -> Worker | None:
-        now, online = self._clock.seconds(), self._roster.online
-        for _ in online:
-            self._turn += 1
-            worker = online[self._turn % len(online)]
-            if worker.health.resting_until <= now and (workers is online or worker in workers):
-                return worker
-        return None
+        rested = self._rested(workers)
+        if len(rested) < 2:
+            return rested[0] if rested else None
+        # Generations differ so much in length that turns would heap them on one worker.
+        by_load = self._roster.settings.has_gpus
+        return min(rested, key=lambda one: (by_load and len(one.leases), one.last_turn))
 
     def _lease(self, ticket: Ticket, worker: Worker) -> Lease:
         lease = Lease(ticket.request_id, ticket.route, self._clock.seconds(), _NO_ESTIMATE)
+        lease.needs_slot, worker.last_turn = ticket.needs_slot, next(_turns)
         worker.take(lease)
         return lease

@@ -12,7 +12,7 @@ from hairproxy.runtime import Timer, log, spawn
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.slots import Permits
-from hairproxy.scheduling.worker import Worker
+from hairproxy.scheduling.worker import Listing, Worker
 
 # Without a health check, only a worker that is out or stuck is probed, by connecting to it.
 CONNECT_CHECK = HealthCheck(interval_seconds=1)
@@ -33,6 +33,7 @@ class Finding(NamedTuple):
     seen: Seen = Seen.PASSED
     # It reads on from "worker N".
     problem: str = ""
+    listed: Listing | None = None
 
 
 Probe = Callable[[Pool, Worker], Awaitable[Finding]]
@@ -80,15 +81,15 @@ class Monitor:
         """Return False if things changed during the probe, so that it must be made again."""
         health, slots, settings = worker.health, worker.slots, pool.settings
         failed_attempts, times_taken = health.failed_attempts, slots.times_taken
-        began, was_busy = self._clock.seconds(), bool(slots.leases)
-        seen, problem = await self._probe(pool, worker)
+        began, was_busy = self._clock.seconds(), bool(slots.leases or worker.replying)
+        seen, problem, listed = await self._probe(pool, worker)
         if health.failed_attempts != failed_attempts or (problem and pool.settings != settings):
             return False
         if seen is Seen.NOTHING:
             return True
         if seen is Seen.NOT_READY and pool.capped:
             if was_busy or slots.times_taken != times_taken:
-                return bool(slots.leases) or not health.undecided
+                return bool(slots.leases or worker.replying) or not health.undecided
             if await self._permits.busy_elsewhere(slots, self._clock.seconds() - began):
                 return True
         before, check = health.state, settings.health_check or CONNECT_CHECK
@@ -96,11 +97,17 @@ class Monitor:
             health.probe_passed(check)
         else:
             health.probe_failed(check, problem)
+        models = worker.models
+        if listed is not None:
+            worker.listed = listed
+            worker.configure(worker.entry)
         if health.state is not before:
             if health.state is State.DOWN:
+                slots.load(())
                 log.warn("worker {url} is down: it {why}", url=worker.url, why=health.reason)
             elif before is not State.SUSPECT:
                 log.info("worker {url} is up", url=worker.url)
+        if health.state is not before or worker.models != models:
             pool.review()
         if seen is Seen.GONE and pool.capped and slots.times_taken == times_taken:
             slots.free_stuck("nothing listens there any more")

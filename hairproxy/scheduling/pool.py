@@ -9,9 +9,9 @@ from hairproxy.config.schema import Upstream
 from hairproxy.exchange import Request
 from hairproxy.runtime import Deadline, Signal, log
 from hairproxy.scheduling.balancer import Balancer
+from hairproxy.scheduling.bookings import BookingScheduler
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.roster import Roster
-from hairproxy.scheduling.scheduler import Scheduler
 from hairproxy.scheduling.slots import Lease, Permits
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.times import JobTimes
@@ -34,7 +34,7 @@ class Pool:
         self.capped = settings.capped
         self.has_gpus = settings.has_gpus
         self.roster = Roster(settings)
-        self.scheduler = Scheduler(clock, self.roster, permits, times)
+        self.scheduler = BookingScheduler(clock, self.roster, permits, times)
         self.balancer = Balancer(clock, self.roster)
         # Removed by a reload while they had a job.
         self.leaving: list[Worker] = []
@@ -57,7 +57,7 @@ class Pool:
 
     def usual_seconds(self, request: Request) -> float | None:
         """How long a worker is likely to take over it, if anything has been measured."""
-        return self.scheduler.job_seconds
+        return self.scheduler.usual_seconds(request.route, request.models)
 
     async def first_probes(self, seconds: float) -> None:
         """Wait, for so long at most, until every worker has been probed once."""
@@ -68,8 +68,10 @@ class Pool:
 
     def configure(self, settings: Upstream, workers: list[Worker]) -> None:
         """Nothing is dispatched until `review`, so waiting requests can be rerouted first."""
-        before = [*self.workers, *self.leaving]
-        self.leaving = [one for one in before if one.leases and one not in workers]
+        if settings is not self.settings:
+            self.scheduler.unbook_all()  # They were sent by the old settings.
+        before, staying = [*self.workers, *self.leaving], set(workers)
+        self.leaving = [one for one in before if one.leases and one not in staying]
         self.settings = self.roster.settings = settings
         self.capped, self.has_gpus = settings.capped, settings.has_gpus
         self.roster.workers = workers
@@ -77,8 +79,9 @@ class Pool:
         for worker in workers if self.capped else ():
             # What was sent before there was a cap counts against it.
             for lease in worker.leases.keys() - worker.slots.leases.keys():
-                lease.estimate = self.scheduler.estimate(lease.route)
-                worker.slots.take(lease)
+                if lease.needs_slot:
+                    lease.estimate = self.scheduler.estimate(lease.route)
+                    worker.slots.take(lease)
 
     def close(self) -> None:
         for part in (self._alarm, self.scheduler, self.balancer):
@@ -89,14 +92,19 @@ class Pool:
         now = self.clock.seconds()
         if (change := self.roster.update(now)) < math.inf:
             self._alarm.after(change - now)
+        online = set(self.online)
+        for worker in self.workers if self.capped else ():
+            worker.slots.online = worker in online
+            worker.slots.count_idle()
         self.scheduler.review()
         self.balancer.review()
         self.reviewed.fire()
 
     def answered(self, worker: Worker, lease: Lease, success: bool) -> None:
-        worker.health.attempt_answered(success)
-        if success and lease in worker.slots.leases:
-            self.scheduler.measure(worker, lease)
+        if lease not in worker.replying:  # Or it would count after attempts that followed it.
+            worker.health.attempt_answered(success)
+        if success and (lease in worker.slots.leases or lease in worker.replying):
+            self.scheduler.measure(worker, lease, self.clock.seconds())
 
     def failed(self, worker: Worker, ticket: Ticket, reason: str) -> None:
         """An upstream that is not capped has a breaker for this."""

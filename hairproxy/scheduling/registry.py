@@ -25,7 +25,9 @@ class Registry:
         self._monitor = Monitor(clock, permits, probe)
 
     def slots_at(self, url: str) -> Slots:
-        return self.slots.get(url) or self.slots.setdefault(url, Slots(url, self._permits))
+        return self.slots.get(url) or self.slots.setdefault(
+            url, Slots(self._clock, url, self._permits)
+        )
 
     def apply(self, upstreams: Mapping[str, Upstream]) -> None:
         """Call `start` once the routes have been changed to match."""

@@ -6,14 +6,20 @@ import math
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.errors import Cause, GatewayError
+from hairproxy.exchange import Models
+from hairproxy.runtime import Deadline
+from hairproxy.scheduling.grouping import LEAD_LOADS, Grouping, Pairing
 from hairproxy.scheduling.roster import Roster
 from hairproxy.scheduling.slots import Lease, Permits
-from hairproxy.scheduling.ticket import Ticket
+from hairproxy.scheduling.switching import SwitchCost
+from hairproxy.scheduling.ticket import Reach, Ticket
 from hairproxy.scheduling.times import Estimate, JobTimes, smoothed
-from hairproxy.scheduling.waiting import WaitQueue
+from hairproxy.scheduling.waiting import Grant, WaitQueue
 from hairproxy.scheduling.worker import Worker
 
 UNMEASURED_JOB_SECONDS = 5
+# A worker that is left idle on purpose is thought about again this often.
+SECOND_THOUGHT_SECONDS = 0.05
 
 
 class Scheduler(WaitQueue):
@@ -22,66 +28,159 @@ class Scheduler(WaitQueue):
     ) -> None:
         super().__init__(clock, roster)
         self.job_seconds: float | None = None
+        self.costs = SwitchCost()
         self._permits = permits
         self._times = times
+        self._alarm, self._alarm_at = Deadline(clock, self._think_again), math.inf
 
-    def measure(self, worker: Worker, lease: Lease) -> None:
+    def close(self) -> None:
+        super().close()
+        self._alarm.close()
+
+    # What it learns, and what it expects.
+
+    def measure(self, worker: Worker, lease: Lease, now: float) -> None:
         """Learn from a job that has just succeeded."""
-        now = self._clock.seconds()
-        worker.record_job(lease.route, now - lease.started, now)
-        self._times.add(lease.route, now - lease.started)
-        self.job_seconds = smoothed(self.job_seconds, now - lease.started)
+        held = (lease.vacated_at or now) - lease.started
+        if not lease.switched:
+            worker.record_job(lease.route, held, now)
+        self._times.add(lease.route, held)
+        self.job_seconds = smoothed(self.job_seconds, held)
+        if lease.previous or not lease.models:  # A worker's first load is no switch, and not warm.
+            self.costs.add(lease.route, lease.models, lease.switched, lease.gpu_seconds(now))
+
+    def usual_seconds(self, route: str, models: Models) -> float | None:
+        return self.costs.warm_seconds(route, models) or self.job_seconds
 
     def expected_wait(self, position: int) -> float:
-        cap = self._roster.settings.dispatch.per_worker_concurrency or 1
-        slots = max(len(self._roster.online), 1) * cap
+        slots = max(sum(one.slots.limit for one in self._roster.online), 1)
         return math.ceil(position / slots) * (self.job_seconds or UNMEASURED_JOB_SECONDS)
 
     def likely_next(self, worker: Worker) -> Ticket | None:
         """If the busy workers come free in the order that their usual times suggest."""
-        now = self._clock.seconds()
-
-        def free_at(one: Worker) -> float:
-            ends = (job.started + (one.job_seconds(job.route, now) or 0) for job in one.leases)
-            return min(ends, default=math.inf)
-
-        own = free_at(worker)
-        sooner = sum(free_at(one) < own and not one.slots.stuck for one in self._roster.online)
-        waiting = itertools.chain(self._ahead, self._queued.in_order())
+        if self._groups:
+            pairing = self._pair([worker])
+            return pairing and pairing[0]
+        now, online = self._clock.seconds(), self._roster.online
+        own = worker.slots.usual_end(now)
+        sooner = sum(one.slots.usual_end(now) < own and not one.slots.stuck for one in online)
+        contest = self._contest([worker])
+        waiting = itertools.chain(self._ahead, contest.in_order() if contest else ())
         return next(itertools.islice(waiting, sooner, None), None)
 
     def estimate(self, route: str) -> Estimate:
-        dispatch = self._roster.settings.dispatch
-        if self._roster.settings.kind == "comfyui":
+        settings = self._roster.settings
+        if settings.comfyui:
             return Estimate(0, 0)  # It says itself whether it is busy, so nothing is guessed.
+        dispatch = settings.dispatch
         return self._times.estimate(route, dispatch.request_timeout_seconds, dispatch.stuck_seconds)
 
+    # Who gets which worker.
+
+    @property
+    def _groups(self) -> bool:
+        return self.costs.seconds > 0
+
+    def take_now(self, ticket: Ticket) -> Grant | None:
+        # Whether to load a model or to wait for a warm worker is weighed in the queue.
+        return None if self._groups and ticket.models else super().take_now(ticket)
+
+    def _serve_queued(self) -> bool:
+        free, wanted = self._free(self._roster.online), len(self)
+        while free and wanted > 0 and (pairing := self._pair(free)):
+            ticket, workers = pairing
+            if self._is_blocked(ticket):
+                return self._set_aside(ticket)
+            if worker := self._permitted(workers):
+                self._take_turn(ticket, worker)
+                return self._grant(ticket, worker)
+            wanted = self._ask(ticket, workers, wanted)
+            free = [one for one in free if one not in workers]
+        return False
+
+    def _pair(self, free: list[Worker]) -> Pairing | None:
+        if (contest := self._contest(free)) is None:
+            return None
+        now = self._clock.seconds()
+        if not self._groups:
+            ticket = contest.first
+            return ticket, self._best_first(ticket, [one for one in free if ticket.reach.has(one)])
+        online = [one for one in self._roster.online if one.health.resting_until <= now]
+        grouping = Grouping(self._queued, self._contest, online, self.costs, now)
+        pairing = grouping.choose(self._best_first(contest.first, free))
+        if pairing is None:
+            self._think_again_at(now + max(self.costs.seconds / 8, SECOND_THOUGHT_SECONDS))
+        return pairing
+
     def _choose(self, ticket: Ticket, workers: list[Worker]) -> Worker | None:
-        now, route = self._clock.seconds(), ticket.route
-        free = [one for one in workers if one.slots.free and one.health.resting_until <= now]
-        if len(free) > 1:
+        free = self._best_first(ticket, self._free(workers))
+        if (worker := self._permitted(free)) is None:
+            self._ask(ticket, free, len(self))
+        return worker
+
+    def _free(self, workers: list[Worker]) -> list[Worker]:
+        now = self._clock.seconds()
+        return [one for one in workers if one.slots.free and one.health.resting_until <= now]
+
+    def _best_first(self, ticket: Ticket, workers: list[Worker]) -> list[Worker]:
+        now, route, models = self._clock.seconds(), ticket.route, ticket.models
+
+        def rank(one: Worker) -> tuple[float, ...]:
+            cold = bool(models) and one.slots.loaded != models
+            ousts = cold and bool(one.slots.loaded)
             # One that has not been measured goes first, or it never would be.
-            free.sort(key=lambda one: (len(one.slots.leases), one.job_seconds(route, now) or 0))
-        for worker in free:
-            if self._permits.at_hand(worker.slots):
-                return worker
-        wanted = len(self)
-        for worker in free:
+            speed = one.job_seconds(route, now) or 0
+            return (
+                cold and self._groups,
+                len(one.slots.leases) / one.slots.limit,
+                cold,
+                ousts,
+                speed,
+            )
+
+        return sorted(workers, key=rank) if len(workers) > 1 else workers
+
+    def _permitted(self, workers: list[Worker]) -> Worker | None:
+        return next((one for one in workers if self._permits.at_hand(one.slots)), None)
+
+    def _ask(self, ticket: Ticket, workers: list[Worker], wanted: int) -> int:
+        """Ask the fleet for up to `wanted` of these. Return how many more are still wanted."""
+        wait = self._roster.settings.dispatch.queue_wait_seconds
+        since = self._clock.seconds() - min(LEAD_LOADS * self.costs.seconds, wait / 3)
+        for slots in (one.slots for one in workers):
             if wanted > 0:
-                wanted -= self._permits.ask(worker.slots, self.estimate(route).plausible)
-        return None
+                # Instances that took turns at a worker would undo each other's loads.
+                stays = slots.loaded == ticket.models and slots.loaded_at > since
+                wanted -= self._permits.ask(slots, self.estimate(ticket.route).plausible, stays)
+        return wanted
+
+    def _usual_cost(self, ticket: Ticket) -> float:
+        return self.usual_seconds(ticket.route, ticket.models) or UNMEASURED_JOB_SECONDS
 
     def _lease(self, ticket: Ticket, worker: Worker) -> Lease:
-        route = ticket.route
-        lease = Lease(ticket.request_id, route, self._clock.seconds(), self.estimate(route))
+        route, now = ticket.route, self._clock.seconds()
+        lease = Lease(ticket.request_id, route, now, self.estimate(route), ticket.models)
+        lease.previous, lease.took, ticket.took = worker.slots.loaded, ticket.took, None
+        if (usual := self.usual_seconds(route, ticket.models)) is not None:
+            lease.warm_seconds = usual
+            lease.usual_seconds = usual + lease.switched * self.costs.seconds
         worker.take(lease)
         worker.slots.take(lease)
         return lease
 
-    def _free_slots(self) -> int:
-        return sum(one.slots.free for one in self._roster.online)
+    def _free_slots(self, reach: Reach) -> int:
+        return sum(one.slots.free for one in self._roster.online if reach.has(one))
 
     def _outage(self) -> GatewayError | None:
         if self._roster.hopeful and not self._permits.reachable:
             return GatewayError(Cause.REDIS_DOWN, "the gateway cannot reserve a worker at present")
         return super()._outage()
+
+    def _think_again_at(self, time: float) -> None:
+        if time < self._alarm_at:
+            self._alarm_at = time
+            self._alarm.after(time - self._clock.seconds())
+
+    def _think_again(self) -> None:
+        self._alarm_at = math.inf
+        self.dispatch()

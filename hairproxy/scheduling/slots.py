@@ -4,13 +4,16 @@ A lease belongs to the job on the worker, not to any connection. It ends when th
 to be free, or when it has been stuck for so long that the worker is taken to be.
 """
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
 from twisted.internet.defer import DeferredSemaphore
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
 
+from hairproxy.exchange import Models
 from hairproxy.runtime import log
+from hairproxy.scheduling.gputime import GpuTime
 from hairproxy.scheduling.times import Estimate
 
 BY_OPERATOR = "an operator asked for it"
@@ -20,16 +23,49 @@ class Lease:
     # Why it is stuck: nobody waits for the job any more, but the worker may still be at it.
     stuck: str | None = None
 
+    # False for a call that is no work for a GPU.
+    needs_slot = True
+    # What the worker had loaded before, and how long such a job takes without and with any load.
+    previous: Models = ()
+    warm_seconds: float | None = None
+    usual_seconds: float | None = None
+    # When the upload had arrived; when the reply showed the work done; when the slot was given up.
+    uploaded_at: float | None = None
+    computed_at: float | None = None
+    vacated_at: float | None = None
+    # Told for how long the slot was held.
+    took: Callable[[float], None] | None = None
+
     _abort: Callable[[], None] | None = None
     _timer: IDelayedCall | None = None
 
-    def __init__(self, request_id: str, route: str, started: float, estimate: Estimate) -> None:
+    def __init__(
+        self, request_id: str, route: str, started: float, estimate: Estimate, models: Models = ()
+    ) -> None:
+        self.models = models
         self.request_id = request_id
         self.route = route
         self.started = started
         self.estimate = estimate
         # Those who count the lease, each to be told once that it has ended.
         self.holders: list[Callable[[Lease], None]] = []
+
+    @property
+    def switched(self) -> bool:
+        return bool(self.models and self.previous) and self.models != self.previous
+
+    @property
+    def uploading(self) -> bool:
+        return self.uploaded_at is None
+
+    @property
+    def usual_end(self) -> float | None:
+        usual = self.usual_seconds
+        return None if usual is None else (self.uploaded_at or self.started) + usual
+
+    def gpu_seconds(self, now: float) -> float:
+        """Its time on the worker, without that of its upload and its reply."""
+        return max((self.computed_at or now) - (self.uploaded_at or self.started), 0)
 
     def plausible_end(self, now: float) -> float:
         """If the gateway died now, until when the job would have to be taken for running."""
@@ -65,10 +101,10 @@ class Permits(Protocol):
 
     def at_hand(self, slots: "Slots") -> bool: ...
 
-    def ask(self, slots: "Slots", seconds: float) -> bool:
+    def ask(self, slots: "Slots", seconds: float, first: bool) -> bool:
         """Ask for a permit that lasts `seconds`. Return whether an answer is on its way.
 
-        The slots are woken when it comes.
+        The slots are woken when it comes. `first` goes before other instances that wait.
         """
 
     def taken(self, slots: "Slots", lease: Lease) -> None:
@@ -90,8 +126,17 @@ class Slots:
     would be tied to one worker: they wait in a queue, which takes only a token that is free.
     """
 
-    def __init__(self, url: str, permits: Permits) -> None:
+    # The models that the worker ran last, and since when.
+    loaded: Models = ()
+    loaded_at = freed_at = 0.0
+    online = False
+    # In a fleet: this instance's share of the slots that no instance is using.
+    idle_in_fleet: float | None = None
+
+    def __init__(self, clock: IReactorTime, url: str, permits: Permits) -> None:
         self.url = url
+        self.time = GpuTime(clock.seconds())
+        self._clock = clock
         self.leases: dict[Lease, None] = {}
         self.times_taken = 0
         # The queues that this worker serves.
@@ -111,6 +156,22 @@ class Slots:
     def stuck(self) -> list[Lease]:
         return [lease for lease in self.leases if lease.stuck]
 
+    def usual_end(self, now: float) -> float:
+        return min((lease.usual_end or now for lease in self.leases), default=math.inf)
+
+    def seconds_left(self, now: float) -> float:
+        """Until a slot is free. A job that has overrun is taken to need as long again."""
+        return 0 if self.free else min(abs((one.usual_end or now) - now) for one in self.leases)
+
+    def load(self, models: Models) -> None:
+        if models != self.loaded:
+            self.loaded, self.loaded_at = models, self._clock.seconds()
+
+    def count_idle(self) -> None:
+        """Call whenever the number of idle slots may have changed."""
+        idle = self.free if self.idle_in_fleet is None else self.idle_in_fleet
+        self.time.set_idle(idle if self.online else 0, self._clock.seconds())
+
     def resize(self, limit: int) -> None:
         """Leases over a lowered limit wait for their tokens, so that no new one gets any."""
         if limit != self.limit:
@@ -123,11 +184,27 @@ class Slots:
         self.leases[lease] = None
         self.times_taken += 1
         lease.holders.append(self._release)
+        self.load(lease.models or self.loaded)
+        self.count_idle()
         self._permits.taken(self, lease)
+
+    def vacate(self, lease: Lease) -> None:
+        """The job needs its slot no longer, though its reply is still on its way."""
+        if lease in self.leases:
+            lease.holders.remove(self._release)
+            self._release(lease)
 
     def _release(self, lease: Lease) -> None:
         del self.leases[lease]
         self._semaphore.release()
+        lease.vacated_at = self.freed_at = now = self._clock.seconds()
+        lease.needs_slot = False
+        held, working = now - lease.started, lease.gpu_seconds(now)
+        loading = max(working - (lease.warm_seconds or working), 0) if lease.switched else 0
+        self.time.add(working - loading, loading, held - working)
+        self.count_idle()
+        if lease.took is not None:
+            lease.took(held - loading)
         self._permits.released(self, lease)
         self.wake()
 

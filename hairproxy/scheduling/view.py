@@ -53,7 +53,7 @@ class FleetView(msgspec.Struct):
         if stuck := next((job.stuck for job in self.jobs(pool, worker) if job.stuck), None):
             return "stuck", stuck
         if worker.drained:
-            return "draining" if running else "drained", "drained by an operator"
+            return "draining" if running or worker.replying else "drained", "drained by an operator"
         if health.state is State.DOWN:
             return "down", health.reason
         if health.undecided:

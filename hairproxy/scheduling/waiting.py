@@ -14,12 +14,13 @@ from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
 
 from hairproxy.errors import Cause, GatewayError
+from hairproxy.exchange import Models
 from hairproxy.runtime import Deadline
-from hairproxy.scheduling.fairqueue import FairQueue
+from hairproxy.scheduling.fairqueue import Contest, FairQueue
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.roster import Roster
 from hairproxy.scheduling.slots import Lease
-from hairproxy.scheduling.ticket import Ticket
+from hairproxy.scheduling.ticket import EVERY_WORKER, Reach, Ticket
 from hairproxy.scheduling.worker import Worker
 
 # A lower priority gets a turn at least this often, and at least twice per queue_wait_seconds.
@@ -44,7 +45,7 @@ class WaitQueue(ABC):
         self._clock = clock
         self._roster = roster
         self._waiters: dict[Ticket, _Waiter] = {}
-        self._queued: FairQueue[Ticket] = FairQueue()
+        self._queued = FairQueue()
         self._ahead: dict[Ticket, None] = {}
         self._parked: dict[Ticket, None] = {}
         self._requests: dict[Ticket, None] = {}
@@ -52,6 +53,7 @@ class WaitQueue(ABC):
         self._places: Counter[str] = Counter()
         self._promised = 0
         self._dispatching = self._again = False
+        self._layout = roster.layout
         self._poll = Deadline(clock, self._unpark)
 
     @abstractmethod
@@ -59,21 +61,28 @@ class WaitQueue(ABC):
         """Pick one of these online workers, if any can take the ticket now."""
 
     @abstractmethod
+    def _serve_queued(self) -> bool:
+        """Grant or set aside one queued ticket. Return False if there is nothing to do."""
+
+    @abstractmethod
     def _lease(self, ticket: Ticket, worker: Worker) -> Lease: ...
 
     @abstractmethod
     def expected_wait(self, position: int) -> float: ...
 
-    def _free_slots(self) -> int:
+    def _free_slots(self, reach: Reach) -> int:
         return 0
+
+    def _usual_cost(self, ticket: Ticket) -> float:
+        return 1
 
     def _outage(self) -> GatewayError | None:
         """Why no request can be served at present."""
-        if self._roster.hopeful:
-            return None
+        return None if self._roster.hopeful else self._no_worker("no worker is online")
+
+    def _no_worker(self, message: str) -> GatewayError:
         check = self._roster.settings.health_check
-        wait = check.interval_seconds if check else None
-        return GatewayError(Cause.NO_WORKER, "no worker is online", wait)
+        return GatewayError(Cause.NO_WORKER, message, check.interval_seconds if check else None)
 
     def __len__(self) -> int:
         return len(self._waiters)
@@ -92,8 +101,9 @@ class WaitQueue(ABC):
         """Fire with a worker, or fail with the reason why there will be none."""
         if error := self._refusal(ticket):
             raise error
+        ticket.since = self._clock.seconds()
         if not ticket.admitted:
-            self._make_room(ticket.client)
+            self._make_room(ticket.client, self._roster.reach(ticket))
             ticket.admitted = True
         seconds = max(ticket.until - self._clock.seconds(), 0)
         waiter = _Waiter(Deferred(), self._clock.callLater(seconds, self._time_out, ticket))
@@ -110,9 +120,9 @@ class WaitQueue(ABC):
         return waiter.granted
 
     @contextlib.contextmanager
-    def promise(self, client: str) -> Iterator[None]:
+    def promise(self, client: str, models: Models = ()) -> Iterator[None]:
         """Keep a place while a job is being stored, or raise if there is none."""
-        self._make_room(client)
+        self._make_room(client, self._roster.having(models))
         self._places[client] += 1
         self._promised += 1
         try:
@@ -147,6 +157,11 @@ class WaitQueue(ABC):
     def review(self) -> None:
         """Act on a change among the workers."""
         everyone = self._outage() is not None or self._roster.rested_at > self._clock.seconds()
+        if self._layout != self._roster.layout:
+            self._layout, everyone = self._roster.layout, True
+            for ticket in list(self._queued):
+                ticket.reach = self._roster.reach(ticket)
+                self._queued.refile(ticket)
         for ticket in list(self._requests if everyone else self._ahead):
             if error := self._refusal(ticket):
                 self.refuse(ticket, error)
@@ -169,20 +184,23 @@ class WaitQueue(ABC):
         """Grant or park one ticket. Return False if there is nothing to do."""
         for ticket in self._ahead:
             if self._is_blocked(ticket):
-                del self._ahead[ticket]
-                return self._park(ticket)
+                return self._set_aside(ticket)
             if worker := self._choose(ticket, self._eligible(ticket)):
                 return self._grant(ticket, worker)
-        if self._queued:
-            now = self._clock.seconds()
-            ageing = min(AGEING_SECONDS, self._roster.settings.dispatch.queue_wait_seconds / 2)
-            ticket = self._queued.peek(now, ageing)
-            if self._is_blocked(ticket):
-                self._queued.remove(ticket)
-                return self._park(ticket)
-            if worker := self._choose(ticket, self._roster.online):
-                return self._grant(self._queued.pop(now, ageing), worker)
-        return False
+        return bool(self._queued) and self._serve_queued()
+
+    def _contest(self, workers: list[Worker]) -> Contest | None:
+        """Those who wait for any of these workers."""
+        ageing = min(AGEING_SECONDS, self._roster.settings.dispatch.queue_wait_seconds / 2)
+        return self._queued.contest(
+            lambda reach: any(map(reach.has, workers)), self._clock.seconds(), ageing
+        )
+
+    def _take_turn(self, ticket: Ticket, worker: Worker) -> None:
+        contest = self._contest([worker])
+        assert contest is not None
+        cost = self._usual_cost(ticket)
+        ticket.took = self._queued.serve(ticket, contest, cost, self._clock.seconds())
 
     def _grant(self, ticket: Ticket, worker: Worker) -> bool:
         self.withdraw(ticket).callback(Grant(worker, self._lease(ticket, worker)))
@@ -194,14 +212,15 @@ class WaitQueue(ABC):
         if ticket.running_at and any(one.url == ticket.running_at for one in roster.hopeful):
             there = [one for one in roster.workers if one.url == ticket.running_at]
             return [one for one in there if one.health.state is State.UP]
+        online = roster.online_in(roster.reach(ticket))
         if not failures:
-            return roster.online
+            return online
         if not ticket.is_job and roster.settings.capped:
-            return [one for one in roster.online if one.url not in failures]
+            return [one for one in online if one.url not in failures]
         fewest = 0
-        if not roster.has_other_than(failures):
-            fewest = min((failures.get(one.url, 0) for one in roster.online), default=0)
-        workers = [one for one in roster.online if failures.get(one.url, 0) == fewest]
+        if not roster.has_other_than(failures, ticket.models):
+            fewest = min((failures.get(one.url, 0) for one in online), default=0)
+        workers = [one for one in online if failures.get(one.url, 0) == fewest]
         # A failing worker is tried with jobs that have not failed yet, so no job uses up its runs.
         spared = ticket.is_job and bool(self._queued)
         return [one for one in workers if not (spared and one.health.failing)]
@@ -213,9 +232,18 @@ class WaitQueue(ABC):
         if ticket.ahead:
             self._ahead[ticket] = None
         else:
+            ticket.reach = self._roster.reach(ticket)
             self._queued.push(ticket, self._clock.seconds())
 
-    def _park(self, ticket: Ticket) -> bool:
+    def _set_aside(self, ticket: Ticket) -> bool:
+        """Park a blocked ticket. A request is not kept waiting for what its own caller lacks."""
+        error = ticket.obstacle()
+        if error is not None and error.cause.status < 500 and not ticket.is_job:
+            self.refuse(ticket, error)
+            return True
+        self._ahead.pop(ticket, None)
+        if ticket in self._queued:
+            self._queued.remove(ticket)
         if not self._parked:
             self._poll.after(PARKED_POLL_SECONDS)
         self._parked[ticket] = None
@@ -235,18 +263,22 @@ class WaitQueue(ABC):
         if ticket.is_job:
             return None
         if ticket.failures and roster.settings.capped:
-            if not roster.has_other_than(ticket.failures):
+            if not roster.has_other_than(ticket.failures, ticket.models):
                 return GatewayError(Cause.RETRIES_SPENT, "no other worker is online")
         if roster.rested_at > ticket.until:
             wait = roster.rested_at - self._clock.seconds()
             return GatewayError(Cause.WORKERS_BUSY, "every worker has asked for more time", wait)
+        reach = roster.having(ticket.models)
+        if reach is not EVERY_WORKER and not any(map(reach.has, roster.hopeful)):
+            message = f"no worker that has {' with '.join(ticket.models)} is online"
+            return roster.unknown(ticket.models) or self._no_worker(message)
         return self._outage()
 
-    def _make_room(self, client: str) -> None:
+    def _make_room(self, client: str, reach: Reach) -> None:
         """Raise unless the queue can take one more of this client's."""
         taken = len(self._waiters) + self._promised
         excess = taken - self._roster.settings.dispatch.max_queue
-        if excess < 0 or excess < self._free_slots():
+        if excess < 0 or excess < self._free_slots(reach):
             return
         error = GatewayError(Cause.QUEUE_FULL, "the queue is full", self.expected_wait(taken))
         if evicted := self._queued.to_evict_for(client):

@@ -1,11 +1,13 @@
 """A worker as one upstream knows it."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import WorkerEntry, as_list
+from hairproxy.scheduling.gputime import Line
 from hairproxy.scheduling.health import Health
 from hairproxy.scheduling.slots import Lease, Slots
 from hairproxy.scheduling.times import smoothed
@@ -20,6 +22,8 @@ Listing = dict[str, dict[str, Any]]
 
 
 class Worker:
+    last_turn = 0
+
     def __init__(self, clock: IReactorTime, entry: WorkerEntry, slots: Slots, probed: bool) -> None:
         self.address = entry.url
         self.url = str(entry.url)
@@ -31,6 +35,9 @@ class Worker:
         # What this upstream has running there, whether or not it takes a slot.
         self.leases: dict[Lease, None] = {}
         self.busy_seconds = 0.0
+        self.line = Line()
+        # Jobs whose work is done and whose reply is still being read, the oldest first.
+        self.replying: dict[Lease, None] = {}
         self._clock = clock
         self._speeds: dict[str, tuple[float, float]] = {}
 
@@ -48,7 +55,19 @@ class Worker:
 
     def _release(self, lease: Lease) -> None:
         del self.leases[lease]
-        self.busy_seconds += self._clock.seconds() - lease.started
+        self.busy_seconds += (lease.vacated_at or self._clock.seconds()) - lease.started
+        if lease in self.replying:
+            del self.replying[lease]
+            self._vacate()
+
+    def read_in_background(self, lease: Lease) -> None:
+        self.replying[lease] = None
+        self._vacate()
+
+    def _vacate(self) -> None:
+        """One reply for each slot. More would pile up on a line that is slower than the GPU."""
+        for lease in list(islice(self.replying, self.slots.limit)):
+            self.slots.vacate(lease)
 
     def job_seconds(self, route: str, now: float) -> float | None:
         average, measured = self._speeds.get(route, (None, now))

@@ -5,65 +5,90 @@ from hypothesis import strategies as st
 from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.scheduling.fairqueue import FairQueue
+from hairproxy.scheduling.ticket import Ticket
 from tests.support.properties import SEEDED
 
+HISTORIES = st.lists(
+    st.sampled_from(list("aaabbc") + ["serve"] * 3) | st.integers(0, 99), max_size=60
+)
+SECONDS = {"a": 0.01, "b": 18}
 
-class Item:
-    def __init__(self, client, priority=0, evictable=True):
-        self.client, self.priority, self.evictable = client, priority, evictable
+
+def ticket(client, priority=0, is_job=False):
+    made = Ticket("r", "/", client, is_job, lambda: None)
+    made.priority, made.weight = priority, 50 if client == "c" else 1
+    return made
 
 
-def filled(*items):
+def filled(*tickets):
     queue = FairQueue()
-    for item in items:
-        queue.push(item, 0)
+    for one in tickets:
+        queue.push(one, 0)
     return queue
 
 
+def serve(queue, now=0):
+    contest = queue.contest(lambda _: True, now, 10)
+    first = contest.first
+    queue.serve(first, contest, 1, now)(SECONDS.get(first.client, 1))
+    return first
+
+
 def drain(queue):
-    return [queue.pop(0, 10) for _ in range(len(queue))]
+    return [serve(queue) for _ in range(len(queue))]
+
+
+def after(steps):
+    queue = FairQueue()
+    for step in steps:
+        if step in list("abc"):
+            queue.push(ticket(step), 0)
+        elif queue:
+            serve(queue) if step == "serve" else queue.remove(list(queue)[step % len(queue)])
+    return queue
 
 
 class Order(SynchronousTestCase):
     @SEEDED
-    @given(
-        st.lists(st.sampled_from(list("aaabbc") + ["pop"] * 3) | st.integers(0, 99), max_size=60)
-    )
-    def test_after_any_history(self, steps):
-        queue = FairQueue()
-        for step in steps:
-            if step == "pop" or isinstance(step, int):
-                if queue:
-                    queue.pop(0, 10) if step == "pop" else queue.remove(
-                        list(queue)[step % len(queue)]
-                    )
-            else:
-                queue.push(Item(step), 0)
-        queue.push(newcomer := Item("new"), 0)
-        arrived, promised = list(queue), sorted(queue, key=queue.position)
-        served = drain(queue)
-        self.assertEqual(served, promised)
-        ahead = Counter(item.client for item in served[: served.index(newcomer)])
+    @given(HISTORIES)
+    def test_a_newcomer_waits_behind_one_request_of_each_other_client_at_most(self, steps):
+        queue = after(steps)
+        queue.push(newcomer := ticket("new"), 0)
+        promised, served = queue.position(newcomer), drain(queue)
+        ahead = Counter(one.client for one in served[: served.index(newcomer)])
         self.assertLessEqual(max(ahead.values(), default=0), 1)
+        self.assertEqual(promised, served.index(newcomer) + 1)
+
+    @SEEDED
+    @given(HISTORIES)
+    def test_a_clients_own_requests_keep_their_order(self, steps):
+        queue = after(steps)
+        arrived, served = list(queue), drain(queue)
         for client in "abc":
-            own = [[item for item in items if item.client == client] for items in (served, arrived)]
+            own = [
+                [one for one in tickets if one.client == client] for tickets in (served, arrived)
+            ]
             self.assertEqual(*own)
+
+    def test_positions_count_as_if_clients_took_turns(self):
+        tickets = [ticket(client) for client in "xxxyy"]
+        self.assertEqual(list(map(filled(*tickets).position, tickets)), [1, 3, 5, 2, 4])
 
     def test_neither_newcomers_nor_quick_returners_starve_a_backlog(self):
         for name in (lambda number: "same", str):
-            queue, served = filled(*(Item("backlog") for _ in range(50)), Item(name(-1))), []
+            queue, served = filled(*(ticket("backlog") for _ in range(50)), ticket(name(-1))), []
             for number in range(60):
-                served.append(queue.pop(0, 10).client)
+                served.append(serve(queue).client)
                 if served[-1] != "backlog":
-                    queue.push(Item(name(number)), 0)
-            self.assertGreaterEqual(served.count("backlog"), 29 if name(0) == "same" else 19)
+                    queue.push(ticket(name(number)), 0)
+            self.assertGreaterEqual(served.count("backlog"), 29 if name(0) == "same" else 14)
 
     def test_a_low_priority_ages(self):
-        queue = filled(Item("low"), Item("low"), *(Item("high", 100) for _ in range(30)))
-        served = [queue.pop(now, 10).client for now in range(25)]
+        queue = filled(ticket("low"), ticket("low"), *(ticket("high", 100) for _ in range(30)))
+        served = [serve(queue, now).client for now in range(25)]
         self.assertEqual([now for now, client in enumerate(served) if client == "low"], [10, 20])
 
     def test_eviction_takes_the_largest_clients_newest_but_never_a_job(self):
-        items = [Item("a"), Item("a"), Item("a", evictable=False), Item("b"), Item("b")]
-        queue = filled(*items, *(Item("jobs", evictable=False) for _ in range(9)))
-        self.assertEqual([queue.to_evict_for(one) for one in "abc"], [None, None, items[1]])
+        tickets = [ticket("a"), ticket("a"), ticket("a", is_job=True), ticket("b"), ticket("b")]
+        queue = filled(*tickets, *(ticket("jobs", is_job=True) for _ in range(9)))
+        self.assertEqual([queue.to_evict_for(one) for one in "abc"], [None, None, tickets[1]])

@@ -10,7 +10,9 @@ class Notes(SynchronousTestCase):
     def noted_after(self, *plausible_seconds):
         """The jobs follow each other at once."""
         notes = []
-        slots = Slots("http://127.0.0.1:1", LocalPermits(Clock(), JobTimes(), notes.append))
+        slots = Slots(
+            Clock(), "http://127.0.0.1:1", LocalPermits(Clock(), JobTimes(), notes.append)
+        )
         for seconds in plausible_seconds:
             slots.take(lease := Lease("id", "/", 0, Estimate(seconds, 600)))
             lease.release()

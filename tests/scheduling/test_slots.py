@@ -12,7 +12,7 @@ class SlotsCase(SynchronousTestCase):
     def setUp(self):
         self.clock, self.times, self.notes = Clock(), JobTimes(), []
         self.permits = LocalPermits(self.clock, self.times, self.notes.append)
-        self.slots = Slots("url", self.permits)
+        self.slots = Slots(self.clock, "url", self.permits)
 
     def take(self):
         lease = Lease("r", "/", self.clock.seconds(), self.times.estimate("/", TIMEOUT, STUCK))

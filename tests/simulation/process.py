@@ -1,5 +1,7 @@
 """One life of the gateway: the real scheduler, forwarder and jobs, on the world's fakes."""
 
+from collections import Counter
+
 from twisted.internet.defer import Deferred
 
 from hairproxy.feed import Feed
@@ -24,15 +26,24 @@ class Unobserved:
     attempted = job_ended = waited
 
 
-class NoAccounts:
+class Accounts:
+    def __init__(self, weights):
+        self._weights = weights
+        self.unbilled, self.billed = 0, Counter()
+
     def weight(self, request):
-        return 1
+        return self._weights.get(request.client, 1)
 
     def obstacle(self, request):
         return None
 
     def started(self, request, usual_seconds):
-        return lambda seconds: None
+        def bill(seconds):
+            self.unbilled -= 1
+            self.billed[request.id] += seconds
+
+        self.unbilled += 1
+        return bill
 
 
 class NoThreads:
@@ -49,7 +60,8 @@ class Process:
         self.registry = Registry(
             clock, self.permits, times, lambda _, worker: world.gpus[worker.url].probe(clock)
         )
-        self.forwarder = Forwarder(clock, self._destination, Unobserved(), NoAccounts())
+        self.accounts = Accounts({"a": 3})
+        self.forwarder = Forwarder(clock, self._destination, Unobserved(), self.accounts)
         self.uploads = Spool("uploads", NoThreads())
         self.uploads.set_limits(1 << 30, 1 << 30)
         self.ledger = Ledger(clock, world.table, world.job_ended)

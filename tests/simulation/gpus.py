@@ -9,6 +9,7 @@ from hairproxy.scheduling.monitor import Finding, Seen
 
 NETWORK_SECONDS = 0.003
 TIMEOUT, STUCK_SECONDS = 8, 30
+LOAD_SECONDS = 0.8
 # What each kind of upload takes. A slow one outlasts twice the timeout, and a hung one everything.
 SECONDS = {"usual": (0.5, 1), "poison": (0.01, 0.5), "slow": (17, 30), "hung": (200, 201)}
 
@@ -28,11 +29,13 @@ class Gpu:
     The first also fails its probes while it computes.
     """
 
-    mode = "well"
+    mode, loaded = "well", None
 
     def __init__(self, url):
         self.url = url
         self.computing = {}
+        # The requests that it has all but the end of.
+        self.held = set()
 
     def die(self):
         self.mode = "dead"
@@ -59,12 +62,30 @@ class PendingImages:
         self.discard = lambda: None
 
 
+class SentAhead:
+    def __init__(self, driver, gpu, exchange, worker):
+        self._driver, self._gpu, self.exchange, self._worker = driver, gpu, exchange, worker
+        self.since = driver._clock.seconds()
+        gpu.held.add(self)
+
+    def abort(self):
+        self._gpu.held.discard(self)
+
+    def run(self, listener, stored):
+        self._gpu.held.discard(self)
+        return self._driver.run(self.exchange, self._worker, listener, stored)
+
+
 class Driver:
     def __init__(self, world, clock):
         self._world, self._clock = world, clock
 
     async def locate(self, exchange, workers):
         return None
+
+    def send_ahead(self, exchange, worker):
+        self._world.counts["sent ahead"] += 1
+        return SentAhead(self, self._world.gpus[worker.url], exchange, worker)
 
     async def run(self, exchange, worker, listener, stored):
         world, gpu = self._world, self._world.gpus[worker.url]
@@ -79,6 +100,7 @@ class Driver:
         if gpu.mode == "busy":
             wait = world.random.choice([None, 2])
             raise self._fail(listener, RunFailed(Trouble.BUSY, "answered 429", retry_after=wait))
+        listener.uploaded(exchange.upload.length, NETWORK_SECONDS)
         if stored:
             listener.started()
         outcome = await self._follow(world.compute(gpu, work), listener)
@@ -88,6 +110,12 @@ class Driver:
         if outcome != "served":
             answer = Answer(Reply(500, [], b"why")) if outcome == "failed" else None
             raise self._fail(listener, RunFailed(Trouble.FAILED, outcome, answer))
+        listener.computed()
+        if work.pool.roster.overlaps:
+            work.replying = True
+            listener.vacate()
+            await deferLater(self._clock, world.random.choice([0.01, 0.3, 1.5]))
+            work.replying = False
         listener.free(True)
         return Answer(Reply(200, [], work.result), PendingImages(self._clock, world.image_disk))
 

@@ -5,7 +5,17 @@ from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.forwarding import attempt, forwarder, retries
 from hairproxy.jobs import files, lifecycle, openjob, runner
-from hairproxy.scheduling import health, journal, slots, waiting
+from hairproxy.scheduling import (
+    bookings,
+    grouping,
+    health,
+    journal,
+    roster,
+    slots,
+    ticket,
+    waiting,
+    worker,
+)
 from tests.simulation.rules import Broken
 from tests.simulation.world import World
 
@@ -17,7 +27,14 @@ def nothing(*_):
 class Simulation(SynchronousTestCase):
     def test_the_rules_hold(self):
         counts = World(seed=1).run(4000).counts
-        for seen in ("job done", "job failed", "job cancelled", "plain: 200", "crash", "reload"):
+        for seen in (
+            "job done",
+            "job failed",
+            "job cancelled",
+            "plain: 200",
+            "crash",
+            "sent ahead",
+        ):
             self.assertGreater(counts[seen], 10, seen)
 
 
@@ -111,3 +128,34 @@ class FaultsPutIn(SynchronousTestCase):
     def test_a_slot_is_not_given_back(self):
         self.patch(slots.Slots, "wake", nothing)
         self.assertBreaks("a worker is idle beside work")
+
+    def test_models_are_not_heeded(self):
+        self.patch(roster.Roster, "having", lambda *_: ticket.EVERY_WORKER)
+        self.assertBreaks("a worker lacks the model")
+
+    def test_a_client_does_not_stick(self):
+        self.patch(roster.Roster, "_home", nothing)
+        self.assertBreaks("a client left its worker|a worker is idle beside work")
+
+    def test_a_request_waits_for_a_warm_worker_however_long(self):
+        self.patch(grouping.Grouping, "_best_to_load", nothing)
+        self.assertBreaks("a worker is idle beside work")
+
+    def test_what_was_sent_ahead_is_not_aborted(self):
+        self.patch(forwarder.Delivery, "abort_ahead", nothing)
+        self.assertBreaks("an upload is left open|an upload is held too long")
+
+    def test_a_booking_never_lapses(self):
+        self.patch(bookings.BookingScheduler, "_lapse", nothing)
+        self.assertBreaks("an upload is held too long")
+
+    def test_a_slot_is_vacated_before_the_work_is_done(self):
+        uploaded = attempt.Attempt.uploaded
+        self.patch(
+            attempt.Attempt, "uploaded", lambda *given: (uploaded(*given), given[0].vacate())
+        )
+        self.assertBreaks("a cap is exceeded")
+
+    def test_a_slot_waits_for_its_reply_to_be_read(self):
+        self.patch(worker.Worker, "_vacate", nothing)
+        self.assertBreaks("a slot is held for nothing")

@@ -15,7 +15,7 @@ from hairproxy.headers import fields_of
 from hairproxy.scheduling.journal import Note
 from hairproxy.stages.jobs import take_jobs
 from hairproxy.streams import Whole
-from tests.simulation.gpus import SECONDS, STUCK_SECONDS, TIMEOUT, Computation, Gpu
+from tests.simulation.gpus import LOAD_SECONDS, SECONDS, STUCK_SECONDS, TIMEOUT, Computation, Gpu
 from tests.simulation.process import Process
 from tests.simulation.rules import Rules
 from tests.simulation.stores import Device
@@ -24,6 +24,7 @@ from tests.support.exchanges import exchange_for
 
 URLS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
 PATHS = ("/a", "/b")
+MODELS = "mno"
 MAX_QUEUE, WAIT_SECONDS, KEEP_SECONDS, STOP_SECONDS = 12, 600, 60, 12
 # How often each thing happens, against the others.
 EVENTS = {
@@ -45,15 +46,21 @@ EVENTS = {
 class Work:
     """One thing that a client wants done, and what the world has seen of it."""
 
-    job_id = exchange = ended = None
-    cancelled = False
+    job_id = exchange = ended = model = None
+    cancelled = replying = False
 
     def __init__(self, name, client, path, kind, style):
         self.name, self.client, self.path, self.kind, self.style = name, client, path, kind, style
-        self.upload = name.encode()
-        self.result = b"made of " + self.upload * (1000 if name.endswith("0") else 1)
+        # About every other one is large enough to be sent ahead.
+        self.key = name.encode()
+        self.upload = self.key * (10_000 if name[-1] in "02468" and style != "keyed" else 1)
+        self.result = b"made of " + self.key * (1000 if name.endswith("0") else 1)
         self.outcomes = Counter()
         self.computed = self.cut_off = 0
+
+    @property
+    def models(self):
+        return (self.model,) if self.model else ()
 
 
 class World:
@@ -104,8 +111,8 @@ class World:
 
     def _calm_down(self):
         self.timeline.advance(STOP_SECONDS + 30, self._after_each)
-        self._configure(shuffled=False)
         self.process.registry.set_drained(set())
+        self._configure(shuffled=False)
         self.process.reload()
         until = self.timeline.now + 2 * WAIT_SECONDS
         while not self.process.idle and self.timeline.now < until:
@@ -129,6 +136,8 @@ class World:
         style = style or self.random.choice(["plain"] * 4 + ["job"] * 4 + ["keyed", "websocket"])
         name, path = f"w{len(self.works)}", self.random.choice(PATHS)
         self.works[name] = Work(name, client or self.random.choice("abcde"), path, kind, style)
+        if style != "websocket":
+            self.works[name].model = self.random.choice([None, *MODELS])
         self._send(self.works[name])
 
     def flood(self):
@@ -142,12 +151,12 @@ class World:
     def _send(self, work):
         if self.stop_at is not None or work.path not in self.routes:
             return
-        headers = [(b"Authorization", work.upload)]
+        headers = [(b"Authorization", work.key)]
         headers += [(b"Prefer", b"respond-async")] * (work.style in ("job", "keyed"))
-        headers += [(b"Idempotency-Key", work.upload)] * (work.style == "keyed")
+        headers += [(b"Idempotency-Key", work.key)] * (work.style == "keyed")
         client, target = work.client, work.path.encode()
         about = (client, client, False, b"http", b"h", True, work.path, [])
-        request = Request(work.name, b"POST", target, headers, *about)
+        request = Request(work.name, b"POST", target, headers, *about, models=work.models)
         exchange = Exchange(request, fields_of(headers), self.timeline.now)
         exchange.websocket = work.style == "websocket"
         self.connected[exchange] = work
@@ -206,6 +215,7 @@ class World:
             self._for_a_while(gpu, mode, 3 if mode == "failing" else self.random.uniform(1, 20))
             if mode == "dead":
                 gpu.die()
+                self.arrive(style="websocket")  # Or hardly any would come before the next probe.
 
     def upset_store(self):
         device = self.random.choice([self.table, self.job_disk, self.image_disk])
@@ -219,10 +229,21 @@ class World:
         names = pick.sample("xyz", 2) if shuffled else "xy"
         dispatch = {"max_queue": MAX_QUEUE, "queue_wait_seconds": 10}
         dispatch |= {"request_timeout_seconds": TIMEOUT, "stuck_seconds": STUCK_SECONDS}
+
+        def worker(url):
+            models = pick.sample(MODELS, 2) if pick.random() < 0.3 else None
+            return {"url": url, "models": models, "slots": pick.choice([None, None, None, 2])}
+
+        def own_dispatch():
+            chosen = {"overlap_transfers": pick.random() < 0.5, "sticky": pick.random() < 0.2}
+            return {**dispatch, **chosen, "per_worker_concurrency": pick.choice([1, 1, 2])}
+
         upstreams = {
             name: {
-                "workers": pick.sample(URLS, pick.randint(1, 3)) if shuffled else URLS,
-                "dispatch": {**dispatch, "per_worker_concurrency": pick.choice([1, 1, 2])},
+                "workers": [*map(worker, pick.sample(URLS, pick.randint(1, 3)))]
+                if shuffled
+                else URLS,
+                "dispatch": own_dispatch(),
                 "health_check": {"interval_seconds": 4},
             }
             for name in names
@@ -258,6 +279,7 @@ class World:
     def crash(self):
         self.process.clock.alive, self.stop_at, self.connected = False, None, {}
         for gpu in self.gpus.values():
+            gpu.held.clear()
             for computation in gpu.computing:
                 computation.excused |= computation.work.kind in ("slow", "hung")
         for job in self.table.content.values():
@@ -281,6 +303,10 @@ class World:
         computation = Computation(work, self.timeline.now)
         failing = gpu.mode == "failing"
         seconds = 0.01 if failing else self.random.uniform(*SECONDS[work.kind])
+        if work.model and not failing:
+            seconds += LOAD_SECONDS * (gpu.loaded not in (None, work.model))
+            self.counts["load"] += gpu.loaded != work.model
+            gpu.loaded = work.model
         outcome = "failed" if failing or work.kind == "poison" else "served"
         gpu.computing[computation] = self.clock.callLater(seconds, gpu.end, computation, outcome)
         work.computed += 1

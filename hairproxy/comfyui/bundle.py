@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from hairproxy.exchange import Exchange
+from hairproxy.exchange import Exchange, Models
 from hairproxy.spool import Spool, Spooled
 from hairproxy.streams import CHUNK_BYTES, Stream, Whole, read_all
 
@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct):
 
 
 async def pack(
-    exchange: Exchange, uploads: Spool, manifest: Manifest, files: Sequence[Stream]
+    exchange: Exchange, uploads: Spool, manifest: Manifest, models: Models, files: Sequence[Stream]
 ) -> None:
     """Make the bundle the request's body. `files` match the manifest's, and are closed."""
     text = msgspec.json.encode(manifest)
@@ -54,7 +54,7 @@ async def pack(
     bundle = await uploads.collect(Joined([head, *files]))
     exchange.release()
     exchange.upload = bundle
-    exchange.request = replace(exchange.request, has_body=True, kind="comfyui")
+    exchange.request = replace(exchange.request, has_body=True, kind="comfyui", models=models)
 
 
 async def read_manifest(bundle: Spooled) -> tuple[Manifest, list[Stream]]:

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl
 
 from hairproxy.comfyui.bundle import File, Manifest, pack
 from hairproxy.comfyui.fields import Value, extension_for, typed
+from hairproxy.comfyui.fileinputs import models_of
 from hairproxy.comfyui.jsonform import MAX_OUTLINE_BYTES, JsonForm
 from hairproxy.comfyui.workflow import SavedWorkflow
 from hairproxy.errors import Cause, GatewayError, wrong_method
@@ -47,7 +48,8 @@ def fill_workflow(
                 body = decoded.enter_context(contextlib.closing(await uploads.collect(form)))
                 given = form.members()
             manifest, parts, exchange.digest = _filled(workflow, given)
-            await pack(exchange, uploads, manifest, [part.open(body) for part in parts])
+            files = [part.open(body) for part in parts]
+            await pack(exchange, uploads, manifest, models_of(manifest.graph), files)
 
     async def stage(exchange: Exchange) -> Reply:
         if exchange.request.method != b"POST":

@@ -10,6 +10,7 @@ from enum import Enum
 from typing import Any
 
 from hairproxy.comfyui.bundle import Graph
+from hairproxy.exchange import Models
 from hairproxy.images.media import CONTENT_TYPES
 
 # The answer to GET /object_info, or the part of it about some nodes.
@@ -172,3 +173,10 @@ def file_inputs(graph: Graph, types: NodeTypes | None = None) -> Iterator[tuple[
         for name, value in inputs.items() if isinstance(inputs, dict) else ():
             if role := role_of(str(node.get("class_type")), name, value, types):
                 yield node_id, name, role
+
+
+def models_of(graph: Graph, types: NodeTypes | None = None) -> Models:
+    """The model files that the graph loads."""
+    places = [(key, name) for key, name, role in file_inputs(graph, types) if role is Role.MODEL]
+    values = [graph[key]["inputs"][name] for key, name in places]
+    return tuple(sorted({value for value in values if isinstance(value, str)}))

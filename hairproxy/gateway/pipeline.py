@@ -88,7 +88,7 @@ class Pipeline:
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
         if route.model_from:
-            handler = name_model(route.model_from.strip(), pool, self.threads, handler)
+            handler = name_model(route.model_from.strip(), self.threads, handler)
         if pool.settings.kind == "openai":
             handler = list_models(pool, stripped, handler)
         comfyui = pool.settings.comfyui

@@ -120,7 +120,7 @@ class Runner:
         request, upstream = intake.for_worker(exchange.request), destination.pool.name
         credentials = [one for one in request.headers if is_credential(one[0])]
         job = intake.new_job(exchange, upstream, key, fingerprint, webhook_url, self.wall_clock())
-        with destination.pool.scheduler.promise(request.caller):
+        with destination.pool.scheduler.promise(request.caller, request.models):
             try:
                 await self.files.save_request(job, credentials, exchange.upload)
             except GatewayError:

@@ -122,6 +122,8 @@ class WaitQueue(ABC):
     @contextlib.contextmanager
     def promise(self, client: str, models: Models = ()) -> Iterator[None]:
         """Keep a place while a job is being stored, or raise if there is none."""
+        if error := self._roster.unknown(models):
+            raise error
         self._make_room(client, self._roster.having(models))
         self._places[client] += 1
         self._promised += 1

@@ -1,4 +1,4 @@
-"""Learns from its body which model a request is for, and refuses one that no worker has."""
+"""Learns from its body which model a request is for."""
 
 from msgspec.structs import replace
 
@@ -6,12 +6,11 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Handler, Reply
 from hairproxy.lookup import look_up
 from hairproxy.runtime import Threads
-from hairproxy.scheduling.pool import Pool
 
 MAX_NAME_CHARACTERS = 512
 
 
-def name_model(key: str, pool: Pool, threads: Threads, following: Handler) -> Handler:
+def name_model(key: str, threads: Threads, following: Handler) -> Handler:
     async def stage(exchange: Exchange) -> Reply:
         fields, upload = exchange.fields, exchange.upload
         if upload is None:
@@ -24,8 +23,6 @@ def name_model(key: str, pool: Pool, threads: Threads, following: Handler) -> Ha
                 message = f"{key} is over {MAX_NAME_CHARACTERS} characters"
                 raise GatewayError(Cause.BAD_REQUEST, message)
             exchange.request = replace(exchange.request, models=(name,))
-            if error := pool.roster.unknown(exchange.request.models):
-                raise error
         return await following(exchange)
 
     return stage

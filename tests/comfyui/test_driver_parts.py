@@ -18,7 +18,6 @@ from hairproxy.comfyui.workerapi import decode_object
 from hairproxy.drivers.run import Rejected, RunFailed, Unsuited
 from hairproxy.feed import Feed
 from hairproxy.streams import Whole
-from tests.scheduling.test_fairqueue import Item, drain, filled
 from tests.support.comfyui_case import chain, node, plain, save
 from tests.support.comfyui_nodes import encoded, problem
 
@@ -196,12 +195,6 @@ class Telling(SynchronousTestCase):
         self.assertEqual((text[:1], json.loads(text[1:])["data"]), (b"t", {"prompt_id": 'a"b'}))
         self.assertEqual(binary, b"b\0\0\0\1\0\0\0\2png")
         self.assertEqual(self.previews, [(b"image/png", b"png")])
-
-
-class LookingAhead(SynchronousTestCase):
-    def test_the_queue_is_seen_in_the_order_in_which_it_will_be_served(self):
-        queue = filled(*map(Item, "aaabbc"), Item("c", priority=1))
-        self.assertEqual(list(queue.in_order()), drain(queue))
 
 
 class Graphs(SynchronousTestCase):

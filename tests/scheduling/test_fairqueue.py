@@ -74,6 +74,10 @@ class Order(SynchronousTestCase):
         tickets = [ticket(client) for client in "xxxyy"]
         self.assertEqual(list(map(filled(*tickets).position, tickets)), [1, 3, 5, 2, 4])
 
+    def test_the_queue_is_seen_in_the_order_in_which_it_will_be_served(self):
+        queue = filled(*map(ticket, "xxxyyz"))
+        self.assertEqual(list(queue.contest(bool, 0, 10).in_order()), drain(queue))
+
     def test_neither_newcomers_nor_quick_returners_starve_a_backlog(self):
         for name in (lambda number: "same", str):
             queue, served = filled(*(ticket("backlog") for _ in range(50)), ticket(name(-1))), []

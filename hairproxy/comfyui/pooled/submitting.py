@@ -167,7 +167,7 @@ class Submitter:
                 places = [(one.node_id, one.name) for one in inputs]
                 manifest.files.append(bundle.File(places, extension, stream.stored.size, sha256))
             vetted.do_without(missing)
-            await bundle.pack(exchange, self.uploads, manifest, streams)
+            await bundle.pack(exchange, self.uploads, manifest, vetted.models, streams)
 
 
 def prompt_key(exchange: Exchange, upstream: str) -> str | None:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from hairproxy.comfyui.bundle import Graph
-from hairproxy.comfyui.fileinputs import Role, declared, is_link, role_of
+from hairproxy.comfyui.fileinputs import Role, declared, is_link, models_of, role_of
 from hairproxy.comfyui.pooled.nodes import NodeType
 from hairproxy.comfyui.staging import UPLOAD_NAME
 
@@ -117,6 +117,7 @@ class Vetted:
         if _reach(faults, self._users).issuperset(self.outputs):
             raise self._refusal(faults)
         self.named = [one for key in self.graph for one in self._named(key, key in needed)]
+        self.models = models_of({key: self.graph[key] for key in needed}, self._outlines)
 
     def _source(self, value: Any) -> str | None:
         linked = is_link(value) and len(value) == 2 and isinstance(value[0], str)

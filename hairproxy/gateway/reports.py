@@ -85,6 +85,15 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
         ("retries_total", "Requests sent again after a failure.", lambda pool: pool.retries),
     ):
         yield _family(name, text, "upstream", [(key, measure(one)) for key, one in pools.items()])
+    workers = [(pool.name, one) for pool in pools.values() if pool.capped for one in pool.workers]
+    spent = [
+        (name, one.url, *row)
+        for name, one in workers
+        for row in one.slots.time.seconds(now).items()
+    ]
+    yield _family("gpu_seconds_total", "Slots' time, by cause.", "upstream worker cause", spent)
+    costs = [(name, one.scheduler.costs.seconds) for name, one in pools.items() if one.capped]
+    yield _family("model_switch_seconds", "What a change of model costs.", "upstream", costs)
     breakers = gateway.circuits.items()
     states = [(name, state, one.state(now) == state) for name, one in breakers for state in STATES]
     yield _family("breaker_state", "1 for each breaker's state.", "breaker state", states)

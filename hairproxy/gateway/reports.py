@@ -85,14 +85,10 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
         ("retries_total", "Requests sent again after a failure.", lambda pool: pool.retries),
     ):
         yield _family(name, text, "upstream", [(key, measure(one)) for key, one in pools.items()])
-    workers = [(pool.name, one) for pool in pools.values() if pool.capped for one in pool.workers]
-    spent = [
-        (name, one.url, *row)
-        for name, one in workers
-        for row in one.slots.time.seconds(now).items()
-    ]
-    yield _family("gpu_seconds_total", "Slots' time, by cause.", "upstream worker cause", spent)
-    costs = [(name, one.scheduler.costs.seconds) for name, one in pools.items() if one.capped]
+    capped = [pool for pool in pools.values() if pool.capped]
+    spent = [(pool.name, *row) for pool in capped for row in pool.gpu_seconds().items()]
+    yield _family("gpu_seconds_total", "The time of workers' slots.", "upstream cause", spent)
+    costs = [(pool.name, pool.scheduler.costs.seconds) for pool in capped]
     yield _family("model_switch_seconds", "What a change of model costs.", "upstream", costs)
     breakers = gateway.circuits.items()
     states = [(name, state, one.state(now) == state) for name, one in breakers for state in STATES]

@@ -10,6 +10,7 @@ from hairproxy.exchange import Request
 from hairproxy.runtime import Deadline, Signal, log
 from hairproxy.scheduling.balancer import Balancer
 from hairproxy.scheduling.bookings import BookingScheduler
+from hairproxy.scheduling.gputime import CAUSES
 from hairproxy.scheduling.health import State
 from hairproxy.scheduling.roster import Roster
 from hairproxy.scheduling.slots import Lease, Permits
@@ -41,6 +42,8 @@ class Pool:
         self.retries = 0
         self.reviewed = Signal(clock)
         self._probe = probe
+        self._gpu_seconds = dict.fromkeys(CAUSES, 0.0)
+        self._counted: dict[Worker, dict[str, float]] = {}
         self._alarm = Deadline(clock, self.review)
 
     @property
@@ -59,6 +62,15 @@ class Pool:
         """How long a worker is likely to take over it, if anything has been measured."""
         return self.scheduler.usual_seconds(request.route, request.models)
 
+    def gpu_seconds(self) -> dict[str, float]:
+        """Its workers' time by cause, for as long as each has been its worker."""
+        now, counted = self.clock.seconds(), self._counted
+        self._counted = {one: one.slots.time.seconds(now) for one in self.workers}
+        for worker in counted.keys() & self._counted.keys():
+            for cause, seconds in self._counted[worker].items():
+                self._gpu_seconds[cause] += seconds - counted[worker][cause]
+        return dict(self._gpu_seconds)
+
     async def first_probes(self, seconds: float) -> None:
         """Wait, for so long at most, until every worker has been probed once."""
         until = self.clock.seconds() + seconds
@@ -74,7 +86,9 @@ class Pool:
         self.leaving = [one for one in before if one.leases and one not in staying]
         self.settings = self.roster.settings = settings
         self.capped, self.has_gpus = settings.capped, settings.has_gpus
+        self.gpu_seconds()
         self.roster.workers = workers
+        self.gpu_seconds()
         self.roster.update(self.clock.seconds())
         for worker in workers if self.capped else ():
             # What was sent before there was a cap counts against it.

@@ -87,7 +87,7 @@ class Rules:
                 name = held.exchange.request.id
                 offered = any(one.request_id == name for one in self._slots(gpu).leases)
                 self._require(offered or held.exchange in waiting, "an upload is left open", name)
-                self._require(world.timeline.now - held.since < 10, "an upload is held too long")
+                self._require(world.timeline.now - held.since < 5.5, "an upload is held too long")
 
     def _slots(self, gpu):
         return self._world.process.registry.slots_at(gpu.url)

@@ -12,8 +12,9 @@ from collections import Counter
 
 import httpx
 
+from tests.soak import metered
 from tests.soak.clients import Client
-from tests.soak.worker import OVER_CAP
+from tests.soak.worker import METERED, OVER_CAP
 from tests.support.case import GROW
 from tests.support.processes import ROOT, Gateway, Process, free_port, until
 from tests.support.servers import Redis
@@ -48,6 +49,7 @@ class Soak:
             before = [self._resources(one) for one in self.gateways]
             self.load_ends = math.inf
             clients = [Client(self, f"{self.seed}-{number}") for number in range(CLIENTS)]
+            clients += [metered.PayingClient(self, name) for name in metered.CLIENTS]
             threads = [threading.Thread(target=one.run, daemon=True) for one in clients]
             for thread in threads:
                 thread.start()
@@ -57,11 +59,12 @@ class Soak:
                 thread.join()
                 client.http.close()
             self._check_leftovers(before)
+            metered.compare(self, self.metered_worker, self.admin_port)
         return self
 
     def _start(self, stack):
         self.workers = []
-        for number in range(WORKERS):
+        for number in range(WORKERS + 1):
             command = [
                 sys.executable,
                 "-m",
@@ -71,20 +74,25 @@ class Soak:
             ]
             worker = Process(command, self.folder, port, {"PYTHONPATH": str(ROOT)})
             self.workers.append(stack.enter_context(worker))
+        self.metered_worker = self.workers.pop()
         config = {
             **self._upstreams("gpu-0"),
             "limits": {"upload_memory_bytes": 8_000_000},
             "images": IMAGES,
             "jobs": {"keep_seconds": 120},
             "metrics": True,
+            "clients": metered.CLIENTS,
         }
         if self.instances > 1:
             durable = ("--appendonly", "yes", "--appendfsync", "always")
             self.redis = stack.enter_context(Redis(self.folder, *durable))
             config["redis"] = self.redis.url
-        self.gateways = [
-            stack.enter_context(Gateway(config, self.folder)) for _ in range(self.instances)
-        ]
+        self.gateways = []
+        for _ in range(self.instances):
+            self.admin_port = free_port()
+            listen = f"tcp:{self.admin_port}:interface=127.0.0.1"
+            config["admin"] = {"listen": listen, "token": "test-admin-token"}
+            self.gateways.append(stack.enter_context(Gateway(config, self.folder)))
 
     def _upstreams(self, name):
         urls, timeout = [worker.url for worker in self.workers], {"request_timeout_seconds": 2}
@@ -96,7 +104,10 @@ class Soak:
         plain = {"workers": urls, "dispatch": timeout, "breaker": False}
         routes = [{"path": GROW, "upstream": name, "offload": "suffix", "errors": "numeric"}]
         routes.append({"path": "/stream", "upstream": "plain"})
-        return {"upstreams": {name: gpus, "plain": plain}, "routes": routes}
+        routes = [{**route, "public": True} for route in routes]
+        routes.append({"path": METERED, "upstream": "metered"})
+        upstreams = {name: gpus, "plain": plain, "metered": metered.upstream(self.metered_worker)}
+        return {"upstreams": upstreams, "routes": routes}
 
     def _inject_faults(self, until):
         """Whole rounds, so that even the shortest soak has each fault."""
@@ -167,6 +178,8 @@ class Soak:
     def _check_leftovers(self, before):
         self._await_rest()
         time.sleep(7)  # Idle connections to the workers close, and free memory is returned.
+        # /dev/null, by the first download; and without Redis, the three files of the usage.
+        opened_later = 1 if self.instances > 1 else 4
         for number, (gateway, (descriptors, memory)) in enumerate(
             zip(self.gateways, before, strict=True)
         ):
@@ -174,8 +187,7 @@ class Soak:
             self.figures[f"instance {number}"] = (
                 f"descriptors {descriptors} -> {after[0]}, MB {memory} -> {after[1]}"
             )
-            # One is /dev/null, which the first download opens.
-            if after[0] > descriptors + 1 or after[1] > memory + MEMORY_SLACK_MB:
+            if after[0] > descriptors + opened_later or after[1] > memory + MEMORY_SLACK_MB:
                 self.problems.append(
                     f"instance {number} leaks: {self.figures[f'instance {number}']}"
                 )

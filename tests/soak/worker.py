@@ -1,7 +1,7 @@
 """A worker process for the soak: python -m tests.soak.worker PORT SEED
 
 It answers with the upload as an image, misbehaves now and then, and says so if its cap of one job
-is ever exceeded.
+is ever exceeded. On METERED it works for longer, and says for how long.
 """
 
 import json
@@ -15,6 +15,7 @@ import time
 from tests.support.workers import Worker, b64, envelope
 
 OVER_CAP = "OVER CAP"
+METERED = "/metered"
 
 
 def still_connected(call):
@@ -35,6 +36,8 @@ class Jobs:
     def __call__(self, call):
         if call.target == "/stream":
             return self._stream(call)
+        if call.target == METERED:
+            return self._metered(call)
         with self._lock:
             self._running.add(call)
             if sum(map(still_connected, self._running)) > 1:
@@ -51,6 +54,15 @@ class Jobs:
         if fault == 1:
             return call.reply({"detail": "injected"}, 500)
         return call.reply(body[:-10] + b'!!"}}' if fault == 2 else body)
+
+    def _metered(self, call):
+        began = time.monotonic()
+        cancelled, _, _ = select.select([call.connection], [], [], self._random.uniform(1.5, 2.5))
+        fails = not cancelled and self._random.randrange(6) == 0
+        seconds = 0 if fails else time.monotonic() - began
+        line = f"RAN {call.headers['x-request-id']} {call.headers['x-user-id']} {seconds}\n"
+        print(line, end="", flush=True)
+        return call.hang_up() if cancelled else call.reply(status=500 if fails else 200)
 
     def _stream(self, call):
         call.start(headers=[("Transfer-Encoding", "chunked")], kind="application/octet-stream")

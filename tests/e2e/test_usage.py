@@ -3,6 +3,8 @@
 import csv
 import time
 
+import websocket
+
 from tests.support.case import GatewayCase, post_head, read_reply
 from tests.support.comfyui_case import ComfyCase, chain, plain, save, slow
 from tests.support.customers import ACME, ASYNC, BOLT, KEYS, UsageHelpers, clients, works
@@ -133,9 +135,9 @@ class Quotas(UsageHelpers, GatewayCase):
 
 
 class PooledPrompts(UsageHelpers, ComfyCase):
-    def test_prompts_count_and_reading_goes_on(self):
+    def test_prompts_count_reading_goes_on_and_a_reload_ends_the_socket(self):
         settings = {"clients": clients(), "quota": {"max_open": 1}, "admin": self.admin_settings()}
-        self.start_comfy([self.stand_in()], [{"prefix": "/"}], **settings)
+        self.start_comfy([self.stand_in()], [{"prefix": "/", "token_in_query": True}], **settings)
 
         def submit(**headers):
             prompt = {"prompt": chain(plain(count=2), slow(1), save())}
@@ -150,3 +152,11 @@ class PooledPrompts(UsageHelpers, ComfyCase):
         self.assertEqual(self.http.get("/history", headers=BOLT).json(), {})
         (row,) = self.usage()
         self.assertEqual((row["caller"], row["requests"], row["images"]), ("acme", 1, 2))
+        url = f"ws://127.0.0.1:{self.gateway.port}/ws?access_token={KEYS['acme']}"
+        socket = websocket.create_connection(url, 10)
+        self.addCleanup(socket.shutdown)
+        self.assertIn("status", socket.recv())
+        self.reload(clients={})
+        self.assertRaises(
+            (ConnectionError, websocket.WebSocketConnectionClosedException), socket.recv
+        )

@@ -1,5 +1,7 @@
 """What SQLite and Redis must both do with usage."""
 
+import contextlib
+import os
 import shutil
 import tempfile
 import time
@@ -13,6 +15,7 @@ from hairproxy.config.load import parse
 from hairproxy.errors import GatewayError
 from hairproxy.fleet import usage as shared
 from hairproxy.fleet.link import RedisLink
+from hairproxy.gateway import backends
 from hairproxy.usage import sqlite
 from hairproxy.usage.rows import KEPT_DAYS, Batch, Row, day_of
 from hairproxy.usage.tab import Load
@@ -70,6 +73,17 @@ class OnSqlite(Rules, TestCase):
     async def test_a_file_in_an_earlier_place_is_still_used(self):
         await (await self.store("old")).add(Batch(0, TODAY, [], {"127.0.0.1": 2}))
         self.assertEqual((await self.store("new", "old")).spent(TODAY), {"127.0.0.1": 2})
+
+    async def test_gateways_in_one_directory_keep_apart_even_if_it_is_read_only(self):
+        self.patch(os, "access", lambda *_: False)
+        with contextlib.chdir(self.folder):
+            for name in ("a", "b"):
+                config = parse({"workers": ["http://127.0.0.1:1"], "static_dir": name})
+                store = backends.accounts(reactor, config, None, None).meter.store
+                self.addCleanup(store.close)
+                await store.add(Batch(0, TODAY, [row(name)], {}))
+                self.assertEqual(await store.read(TODAY, None), [row(name)])
+        self.assertEqual(sorted(one.name for one in self.folder.iterdir()), ["a", "b"])
 
     async def test_a_damaged_file_is_an_error_and_is_left_alone(self):
         (self.folder / "usage").write_text("not a database" * 100)

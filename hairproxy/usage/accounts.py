@@ -148,7 +148,7 @@ class Accounts:
         if (now := self.clock.seconds()) >= tab.verdict_until:
             tab.verdict = self._verdict(tab, quota.gpu_seconds_per_day, now)
             tab.verdict_until = now + VERDICT_SECONDS
-        if tab.verdict is None or (request.method != b"POST" and self._only_reads(request)):
+        if tab.verdict is None or self._only_reads(request):
             return None
         return tab.verdict.with_traceback(None)
 
@@ -159,11 +159,11 @@ class Accounts:
         return rules.obstacle(seconds, spent, load, self.tabs.to_midnight)
 
     def _only_reads(self, request: Request) -> bool:
-        destination = self._find(request)
+        destination = None if request.method == b"POST" else self._find(request)
         return destination is not None and only_reads(request, destination.pool)
 
     def started(self, request: Request, usual_seconds: float | None) -> Bill:
-        if not self.enabled:
+        if not self.enabled or self._only_reads(request):
             return _no_bill
         run = None
         if self.quota(request.customer) and (destination := self._find(request)):

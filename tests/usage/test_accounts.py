@@ -1,3 +1,4 @@
+from msgspec.structs import replace
 from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.cancellation import Reason
@@ -97,6 +98,13 @@ class Metering(AccountsCase):
         self.accounts, self.pool = accounts_with()
         self.serve(1)
         self.assertEqual(self.accounts.clock.getDelayedCalls(), [])
+
+    def test_a_get_to_an_openai_server_costs_no_gpu_time(self):
+        self.given()
+        self.pool.settings = replace(self.pool.settings, kind="openai")
+        self.serve(1, method=b"GET")
+        self.clock.advance(meter.FLUSH_SECONDS)
+        self.assertEqual([(row.requests, row.gpu_seconds) for row in self.store.rows], [(1, 0)])
 
     def test_a_batch_is_sent_unchanged_until_it_is_taken(self):
         self.given()

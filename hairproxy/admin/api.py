@@ -1,13 +1,15 @@
 """The admin listener's Klein tree. The page is open to all; every call needs the token."""
 
 import hmac
+import re
 from importlib import resources
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 import msgspec
 from klein import Klein
 
+from hairproxy.admin import joining
 from hairproxy.api.responder import Responder
 from hairproxy.api.site import GatewaySite, Handled, Router, require_method
 from hairproxy.auth.tokens import bearer_token
@@ -20,6 +22,8 @@ from hairproxy.streams import TooLong, read_all
 from hairproxy.usage.report import usage_reply
 
 MAX_BODY_BYTES = 16 * 1024
+# It checks a token of its own.
+JOIN_PATH = re.compile(rb"/api/upstreams/[^/]+/workers")
 PAGE = {
     b"/": ("index.html", b"text/html; charset=utf-8"),
     b"/dashboard.js": ("dashboard.js", b"text/javascript; charset=utf-8"),
@@ -45,11 +49,12 @@ class AdminSite(GatewaySite):
         app.route("/api/usage")(self.usage)
         app.route("/api/reload")(self.reload)
         app.route("/api/free")(self.free)
+        app.route("/api/upstreams/<upstream>/workers")(self.workers)
         app.route("/api/<any(drain, resume):action>")(self.set_drained)
         super().__init__(gateway, Router(app, unmatched="page"))
 
     def dispatch(self, request: Responder) -> None:
-        if request.path not in PAGE:
+        if request.path not in PAGE and not JOIN_PATH.fullmatch(request.path):
             self._require_token(request.exchange)
         super().dispatch(request)
 
@@ -104,9 +109,13 @@ class AdminSite(GatewaySite):
         url = self._worker_url(await _named_worker(request.exchange))
         return Reply.json({"worker": url, "freed": await self.gateway.deployment.free_stuck(url)})
 
+    def workers(self, request: Responder, upstream: str) -> Handled:
+        require_method(request, b"PUT", b"DELETE")
+        return joining.answer(self.gateway, request.exchange, unquote(upstream))
+
     def _worker_url(self, given: str) -> str:
         pools = self.gateway.registry.pools.values()
-        known = [one.url for pool in pools for one in [*pool.workers, *pool.leaving]]
+        known = [one.url for pool in pools for one in pool.all_workers]
         try:
             url = str(BaseUrl.parse(given))
         except ValueError as error:

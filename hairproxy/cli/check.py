@@ -65,8 +65,8 @@ async def _try_servers(reactor: Reactor, plan: Plan) -> list[Verdict]:
     async def try_worker(name: str, number: int) -> list[Verdict]:
         upstream = config.upstreams[name]
         url = upstream.urls[number - 1]
-        access = Access(reactor, upstream, plan.trusts.get(upstream.tls))
-        problem = (await probe(access, url)).problem
+        access = Access(reactor, upstream, plan.trusts.get(upstream.tls), {})
+        problem = (await probe(access, upstream.workers[number - 1])).problem
         found = [(not problem, problem or "answers")]
         if not problem:
             found += await _try_workflows(plan, name, access, url)

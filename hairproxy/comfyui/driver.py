@@ -19,6 +19,7 @@ from hairproxy.http.failures import CallFailed
 from hairproxy.images.names import uuid_from
 from hairproxy.images.store import ImageStore
 from hairproxy.runtime import gather, spawn
+from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.worker import Worker
 from hairproxy.spool import Spool
 
@@ -45,12 +46,12 @@ class ComfyWorkers:
         self.located: WeakSet[Exchange] = WeakSet()
         self._links: dict[str, WorkerLink] = {}
 
-    def configure(self, accesses: Iterable[Access]) -> None:
+    def configure(self, pools: Iterable[tuple[Access, Pool]]) -> None:
         apis = {
-            str(url): WorkerApi(access, str(url))
-            for access in accesses
+            worker.url: WorkerApi(access, worker.url)
+            for access, pool in pools
             if access.settings.comfyui
-            for url in access.settings.urls
+            for worker in pool.workers
         }
         for url in self._links.keys() - apis.keys():
             self._links.pop(url).socket.retire()

@@ -175,7 +175,7 @@ class WorkerApi:
                     raise
                 response = await self._send(path, given + _FRESH, body)
             if response.code not in REFUSED_CREDENTIALS:
-                self.access.accepted[self.url] = passwords[0]
+                self.access.accepted(self.url, passwords[0])
             elif passwords := passwords[1:]:
                 response.request.stopProducing()
                 continue

@@ -163,7 +163,7 @@ class _Run:
                 fresh = True
                 continue
             if response.code != 401:
-                driver.access.accepted[worker.url] = passwords[0]
+                driver.access.accepted(worker.url, passwords[0])
             if response.code != 401 or len(passwords) == 1:
                 return response
             del passwords[0]

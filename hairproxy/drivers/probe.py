@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from hairproxy.config.schema import HealthCheck
+from hairproxy.config.schema import HealthCheck, WorkerEntry
 from hairproxy.config.values import BaseUrl
 from hairproxy.drivers.access import Access, join
 from hairproxy.http.client import fetch, touch
@@ -18,9 +18,9 @@ REFUSED_CREDENTIALS = (401, 403)
 _SEEN = {TimedOut: Seen.NOT_READY, NotListening: Seen.GONE, NoDescriptors: Seen.NOTHING}
 
 
-async def probe(access: Access, worker: BaseUrl) -> Finding:
+async def probe(access: Access, entry: WorkerEntry) -> Finding:
     """Without a health check, only connect."""
-    check = access.settings.health_check
+    check, worker = access.settings.health_check, entry.url
     try:
         if check is None:
             await touch(access.agent, worker, CONNECT_CHECK.timeout_seconds)
@@ -34,9 +34,7 @@ async def probe(access: Access, worker: BaseUrl) -> Finding:
     except CallFailed as failure:
         return Finding(_SEEN.get(type(failure), Seen.FAULTY), f"does not answer: {failure}")
     listed = _listing(body) if status == 200 else None
-    if listed is None and not any(
-        one.url == worker and one.models for one in access.settings.workers
-    ):
+    if listed is None and entry.models is None:
         return Finding(Seen.NOT_READY, f"answers {status} on {MODELS_PATH}, with no list of models")
     return Finding(listed=listed)
 
@@ -67,7 +65,7 @@ async def ask(access: Access, worker: BaseUrl, path: str, timeout: float) -> tup
         url = join(access.settings, str(worker), path.encode()).decode()
         status, body = await fetch(access.agent, url, timeout, headers)
         if status not in REFUSED_CREDENTIALS:
-            access.accepted[str(worker)] = password
+            access.accepted(str(worker), password)
             break
     return status, body
 

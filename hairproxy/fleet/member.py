@@ -6,6 +6,7 @@ from hairproxy.config.schema import Config
 from hairproxy.errors import GatewayError
 from hairproxy.exchange import Models
 from hairproxy.feed import Feed
+from hairproxy.fleet.index import RedisIndex
 from hairproxy.fleet.ledger import RedisLedger
 from hairproxy.fleet.link import RedisLink
 from hairproxy.fleet.permits import LOADED, SharedPermits
@@ -27,6 +28,7 @@ class Member:
         self.link.broadcasts.listen(self.feed.deliver)
         self.permits = SharedPermits(self.link)
         self.registry = Registry(reactor, self.permits, JobTimes(), probe)
+        self.index = RedisIndex(self.link)
         self.view = FleetView()
         self._reconnected: Event[[]] = Event()
         self._timer = Timer(reactor, self.beat)

@@ -84,6 +84,10 @@ class SharedPermits:
     def released(self, slots: Slots, lease: Lease) -> None:
         self._release(slots.url, self._claims[slots.url].tokens.pop(lease))
 
+    def forget(self, slots: Slots) -> None:
+        if (claims := self._claims.pop(slots.url, None)) and claims.in_line:
+            self._release(slots.url, "")
+
     def free_abandoned(self, slots: Slots) -> None:
         self._link.run("free", slots.url, 0).addErrback(lambda _: None)
 

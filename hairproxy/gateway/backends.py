@@ -21,6 +21,7 @@ from hairproxy.scheduling.slots import BY_OPERATOR
 from hairproxy.scheduling.times import JobTimes
 from hairproxy.scheduling.view import FleetView
 from hairproxy.storage.folder import Folder
+from hairproxy.storage.index import Index, SqliteIndex
 from hairproxy.storage.store import Store
 from hairproxy.usage.accounts import Accounts
 from hairproxy.usage.sqlite import SqliteUsage
@@ -40,6 +41,10 @@ class Deployment(Protocol):
 
     @property
     def view(self) -> FleetView: ...
+
+    @property
+    def index(self) -> Index:
+        """For what the gateway keeps about its workers."""
 
     def ledger(self) -> Ledger: ...
 
@@ -63,6 +68,8 @@ class SingleInstance:
     def __init__(self, reactor: Reactor, config: Config, probe: Probe) -> None:
         self.view = FleetView()
         self.feed = Feed()
+        name = f"workers-{_apart(config)}.sqlite3"
+        self.index = SqliteIndex(reactor, own_folder(config.static_dir) / name)
         self._reactor = reactor
         self._config = config
         self._times = JobTimes()
@@ -85,6 +92,7 @@ class SingleInstance:
     async def stop(self) -> None:
         self._permits.stop()
         await self._file.flush()
+        await self.index.close()
 
     async def refresh_view(self) -> None:
         pass
@@ -121,12 +129,15 @@ def accounts(
     return shared
 
 
+def _apart(config: Config) -> str:
+    """Gateways in one working directory keep images apart, and the directory may be moved whole."""
+    return hashlib.sha256(os.fsencode(os.path.relpath(config.static_dir))).hexdigest()[:12]
+
+
 def _usage_places(config: Config) -> list[Path]:
     """Several, so that the usage is still found once the config has gained `jobs`."""
-    # Gateways in one working directory keep images apart, and the directory may be moved whole.
-    apart = hashlib.sha256(os.fsencode(os.path.relpath(config.static_dir))).hexdigest()[:12]
     folders = own_folder(config.static_dir), Path.cwd() / FOLDER, config.static_dir / FOLDER
-    places = [folder / f"usage-{apart}.sqlite3" for folder in folders]
+    places = [folder / f"usage-{_apart(config)}.sqlite3" for folder in folders]
     return [config.jobs.dir / "usage.sqlite3", *places] if config.jobs else places
 
 

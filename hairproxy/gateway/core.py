@@ -28,10 +28,11 @@ from hairproxy.jobs.files import JobFiles
 from hairproxy.jobs.progress import Progress
 from hairproxy.jobs.runner import Runner
 from hairproxy.jobs.webhooks.sender import Sender
+from hairproxy.joining.joiner import Joiner
 from hairproxy.observe.history import SAMPLE_SECONDS
 from hairproxy.observe.recorder import Recorder
 from hairproxy.routing import RouteTable
-from hairproxy.runtime import Event, Reactor, Threads, Timer, log
+from hairproxy.runtime import Event, Reactor, Threads, Timer, log, spawn
 from hairproxy.scheduling.monitor import Finding
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.view import FleetView
@@ -62,6 +63,9 @@ class Gateway:
         self.deployment = backends.deployment(reactor, config, self._probe)
         self.registry = self.deployment.registry
         self.feed = self.deployment.feed
+        self.joiner = Joiner(reactor, self.registry, self.deployment.index, self.feed)
+        if (link := self.deployment.link) is not None:
+            link.changed.listen(lambda: spawn(self.joiner.load()) if link.up else None)
         self.recorder = Recorder(reactor)
         self.accounts = backends.accounts(reactor, config, self.deployment.link, self._destination)
         self.forwarder = Forwarder(reactor, self._destination, self.recorder, self.accounts)
@@ -78,6 +82,7 @@ class Gateway:
         self.comfy: ComfyParts | None = None
         self._path = path
         self._accesses: dict[str, Access] = {}
+        self.registry.workers_changed.listen(self._workers_changed)
         self.readiness = Readiness(reactor, self.registry, self._accesses)
         self._text_budget = TextBudget(reactor)
         self._buckets = Buckets()
@@ -118,8 +123,13 @@ class Gateway:
             self.deployment.link,
         )
 
+    def _workers_changed(self) -> None:
+        if self.comfy is not None:
+            pools = self.registry.pools.items()
+            self.comfy.workers.configure([(self._accesses[name], pool) for name, pool in pools])
+
     def _probe(self, pool: Pool, worker: Worker) -> Awaitable[Finding]:
-        return probe(self._accesses[pool.name], worker.address)
+        return probe(self._accesses[pool.name], worker.entry)
 
     def _destination(self, request: Request) -> Destination | None:
         """A request that was let in follows its path, but not past a guard that it never met."""
@@ -160,7 +170,7 @@ class Gateway:
             self._sampler.start(SAMPLE_SECONDS)
 
     async def stop(self) -> None:
-        for part in (self._sampler, self.registry, self.image_store, self.keys):
+        for part in (self._sampler, self.joiner, self.registry, self.image_store, self.keys):
             part.stop()
         if self.comfy is not None:
             await self.comfy.stop()
@@ -217,11 +227,11 @@ class Gateway:
             self.webhooks.configure(self.links, plan.webhook_trust)
         self._accesses.clear()
         for name, upstream in config.upstreams.items():
-            self._accesses[name] = Access(self.reactor, upstream, plan.trusts.get(upstream.tls))
+            trust = plan.trusts.get(upstream.tls)
+            self._accesses[name] = Access(self.reactor, upstream, trust, self.joiner.pins)
         if self.comfy is None and config.uses_comfyui:
             self.comfy = self._comfy_parts()
-        if self.comfy is not None:
-            self.comfy.workers.configure(self._accesses.values())
+        self.joiner.configure(config, plan.ports)
         self.registry.apply(config.upstreams)
         link = self.deployment.link
         pipeline = Pipeline(
@@ -248,6 +258,7 @@ class Gateway:
         self.routes = RouteTable(config, pipeline.chain)
         self.forwarder.reroute()
         self.registry.start()
+        spawn(self.joiner.load())
         self.applied.fire()
         for warning in checks.warnings(config):
             log.warn("{warning}", warning=warning)

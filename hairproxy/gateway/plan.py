@@ -46,6 +46,12 @@ class Plan:
     key_set_trust: ClientTls | None
     # For a key set, None until it has been fetched.
     keys: list[Key] | None
+
+    @property
+    def ports(self) -> list[int]:
+        options = [endpoint.options for endpoint, _ in self.public + self.admin]
+        return [int(one["port"]) for one in options if one.get("port", "").isdigit()]
+
     # By the hash of each of their keys.
     clients: dict[bytes, Identity] | None
 

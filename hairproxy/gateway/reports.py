@@ -9,6 +9,7 @@ from hairproxy.exchange import Reply
 from hairproxy.gateway.core import Gateway
 from hairproxy.jobs.webhooks.sender import RESULTS
 from hairproxy.observe.metrics import CONTENT_TYPE
+from hairproxy.scheduling.demand import workers_wanted
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.view import FleetView, leases_on
 from hairproxy.scheduling.worker import Worker
@@ -70,7 +71,7 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
     pools, image_store, now = gateway.registry.pools, gateway.image_store, gateway.reactor.seconds()
     for name, text, measure in (
         ("queue_length", "Requests waiting for a worker.", lambda pool: pool.waiting),
-        ("workers", "Workers in the config.", lambda pool: len(pool.workers)),
+        ("workers", "Workers in the config, or joined.", lambda pool: len(pool.workers)),
         ("workers_up", "Workers that may be given work.", lambda pool: len(pool.online)),
         (
             "workers_busy",
@@ -88,6 +89,8 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
     capped = [pool for pool in pools.values() if pool.capped]
     spent = [(pool.name, *row) for pool in capped for row in pool.gpu_seconds().items()]
     yield _family("gpu_seconds_total", "The time of workers' slots.", "upstream cause", spent)
+    wanted = [(pool.name, workers_wanted(pool, gateway.view)) for pool in capped]
+    yield _family("workers_wanted", "Workers that the work in hand calls for.", "upstream", wanted)
     costs = [(pool.name, pool.scheduler.costs.seconds) for pool in capped]
     yield _family("model_switch_seconds", "What a change of model costs.", "upstream", costs)
     breakers = gateway.circuits.items()
@@ -132,8 +135,9 @@ def state(gateway: Gateway) -> dict[str, object]:
                 "name": pool.name,
                 "per_worker_concurrency": pool.settings.dispatch.per_worker_concurrency,
                 "queue_length": view.queue_length(pool),
+                "workers_wanted": workers_wanted(pool, view) if pool.capped else None,
                 "job_seconds": pool.scheduler.job_seconds,
-                "workers": [_worker(pool, one, view) for one in [*pool.workers, *pool.leaving]],
+                "workers": [_worker(pool, one, view) for one in pool.all_workers],
             }
             for pool in pools
         ],

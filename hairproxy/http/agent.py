@@ -16,7 +16,7 @@ from zope.interface import implementer
 from hairproxy.config.schema import Tls
 from hairproxy.config.values import Url
 from hairproxy.http.call import Call
-from hairproxy.http.connection import Origin
+from hairproxy.http.connection import Origin, Pins
 from hairproxy.http.parsing import TOKEN
 from hairproxy.http.tls import ClientTls
 from hairproxy.runtime import Reactor
@@ -35,8 +35,15 @@ class Agent:
         reactor: Reactor,
         trust: ClientTls | None = None,
         connect_seconds: float = CONNECT_SECONDS,
+        pins: Pins | None = None,
+        silence_seconds: float | None = None,
     ) -> None:
-        """Without `trust`, the system's roots are read when they are first needed."""
+        """Without `trust`, the system's roots are read when they are first needed.
+
+        A connection whose other machine is silent for `silence_seconds` counts as broken.
+        """
+        self._pins = {} if pins is None else pins
+        self._silence_seconds = silence_seconds
         self.reactor = reactor
         self.connect_seconds = connect_seconds
         self._trust = trust
@@ -49,7 +56,7 @@ class Agent:
         url = Url.parse(written.decode())
         if url.scheme == "https":
             self._trust = self._trust or ClientTls(Tls())
-        return Origin(self.reactor, url, self._trust)
+        return Origin(self.reactor, url, self._trust, self._pins, self._silence_seconds)
 
     def request(
         self,

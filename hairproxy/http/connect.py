@@ -18,16 +18,23 @@ P = TypeVar("P", bound=Protocol)
 
 
 def connect(
-    reactor: Reactor, host: str, port: int, trust: tls.ClientTls | None, protocol: P, timeout: float
+    reactor: Reactor,
+    host: str,
+    port: int,
+    trust: tls.ClientTls | None,
+    protocol: P,
+    timeout: float,
+    address: str | None = None,
 ) -> Deferred[P]:
     """Fire when TCP is connected; with `trust`, the TLS handshake has then only begun."""
     endpoint: Any
-    if isIPAddress(host):
-        endpoint = TCP4ClientEndpoint(reactor, host, port, timeout)
-    elif isIPv6Address(host):
-        endpoint = TCP6ClientEndpoint(reactor, host, port, timeout)
+    address = address or host
+    if isIPAddress(address):
+        endpoint = TCP4ClientEndpoint(reactor, address, port, timeout)
+    elif isIPv6Address(address):
+        endpoint = TCP6ClientEndpoint(reactor, address, port, timeout)
     else:
-        endpoint = HostnameEndpoint(reactor, host, port, timeout)
+        endpoint = HostnameEndpoint(reactor, address, port, timeout)
     factory: Any = Factory.forProtocol(lambda: protocol)
     factory.noisy = False
     if trust is not None:

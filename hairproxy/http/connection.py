@@ -26,6 +26,9 @@ MAX_HEAD_BYTES = 256 * 1024
 # The caller's own deadline is what ends a stalled upload.
 NEVER_SECONDS = 1e9
 
+# For a host and port, the address to call, whatever the name resolves to by then.
+Pins = dict[tuple[str, int], str]
+
 
 class User(Interface):
     """Whoever is using a connection."""
@@ -38,7 +41,16 @@ class User(Interface):
 class Origin:
     """One server, and the idle connections to it."""
 
-    def __init__(self, reactor: Reactor, url: Url, trust: ClientTls | None) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        url: Url,
+        trust: ClientTls | None,
+        pins: Pins,
+        silence_seconds: float | None,
+    ) -> None:
+        self.pins = pins
+        self.silence_seconds = silence_seconds
         self.reactor = reactor
         self.url = url
         self.trust = trust if url.scheme == "https" else None
@@ -52,7 +64,8 @@ class Origin:
     def connect(self, timeout: float) -> "Deferred[Connection]":
         connection = Connection(self)
         url = self.url
-        connecting = connect(self.reactor, url.host, url.port, self.trust, connection, timeout)
+        pin = self.pins.get((url.host, url.port))
+        connecting = connect(self.reactor, url.host, url.port, self.trust, connection, timeout, pin)
         connecting.addCallback(lambda _: connection.ready)
         return connecting.addTimeout(timeout, self.reactor)
 
@@ -82,6 +95,8 @@ class Connection(Protocol):
     def connectionMade(self) -> None:
         self._origin.connections += 1
         self.wire = Wire(self.transport, self._origin.reactor, NEVER_SECONDS)
+        if self._origin.silence_seconds is not None:
+            self.wire.keep_asking(self._origin.silence_seconds)
         if not self.wire.secure:
             self.handshakeCompleted()
 

@@ -123,11 +123,14 @@ class Wire:
             self._paused = False
             self._tcp.resumeProducing()
 
-    def keep_asking(self) -> None:
+    def keep_asking(self, give_up_seconds: float | None = None) -> None:
         """Have TCP ask after a silent peer, so that a machine that has restarted says so."""
         if self.open:
             self._tcp.setTcpKeepAlive(True)
-            for option, value in _KEEPALIVE.items():
+            options = dict(_KEEPALIVE)
+            if give_up_seconds is not None:
+                options[socket.TCP_USER_TIMEOUT] = int(min(give_up_seconds, 86400) * 1000)
+            for option, value in options.items():
                 self._socket.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def end_writing(self) -> None:

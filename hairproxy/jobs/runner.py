@@ -191,7 +191,8 @@ class Runner:
         """Get an adopted job ready to run, or return why it cannot."""
         record, exchange = job.lifecycle.record, job.exchange
         if destination := self.forwarder.find(exchange.request):
-            if worker := await destination.driver.locate(exchange, destination.pool.workers):
+            workers = await destination.pool.known_workers()
+            if worker := await destination.driver.locate(exchange, workers):
                 job.running_at, job.interrupted = worker.url, True
         if record.runs >= self.settings.max_runs and job.running_at is None:
             return GatewayError(Cause.RETRIES_SPENT, "the job was interrupted too often")

@@ -84,6 +84,9 @@ class LocalPermits:
         else:
             self._save_soon()
 
+    def forget(self, slots: Slots) -> None:
+        self._noted.pop(slots, None)
+
     def free_abandoned(self, slots: Slots) -> None:
         pass  # They are stuck leases of this process now.
 

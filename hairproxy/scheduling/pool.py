@@ -18,6 +18,8 @@ from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.times import JobTimes
 from hairproxy.scheduling.worker import Worker
 
+JOINED_WAIT_SECONDS = 5
+
 
 class Pool:
     def __init__(
@@ -37,9 +39,10 @@ class Pool:
         self.roster = Roster(settings)
         self.scheduler = BookingScheduler(clock, self.roster, permits, times)
         self.balancer = Balancer(clock, self.roster)
-        # Removed by a reload while they had a job.
+        # Those that have left, or were removed by a reload, while they had a job.
         self.leaving: list[Worker] = []
         self.retries = 0
+        self._knows_joined = settings.join is None
         self.reviewed = Signal(clock)
         self._probe = probe
         self._gpu_seconds = dict.fromkeys(CAUSES, 0.0)
@@ -49,6 +52,10 @@ class Pool:
     @property
     def workers(self) -> list[Worker]:
         return self.roster.workers
+
+    @property
+    def all_workers(self) -> list[Worker]:
+        return [*self.roster.workers, *self.leaving]
 
     @property
     def online(self) -> list[Worker]:
@@ -71,6 +78,18 @@ class Pool:
                 self._gpu_seconds[cause] += seconds - counted[worker][cause]
         return dict(self._gpu_seconds)
 
+    def joined_are_known(self) -> None:
+        self._knows_joined = True
+        self.reviewed.fire()
+
+    async def known_workers(self) -> list[Worker]:
+        """Just after a start, those that had joined are still being read."""
+        until = self.clock.seconds() + JOINED_WAIT_SECONDS
+        while not self._knows_joined:
+            if not await self.reviewed.wait(until - self.clock.seconds()):
+                self._knows_joined = True
+        return self.workers
+
     async def first_probes(self, seconds: float) -> None:
         """Wait, for so long at most, until every worker has been probed once."""
         until = self.clock.seconds() + seconds
@@ -82,7 +101,7 @@ class Pool:
         """Nothing is dispatched until `review`, so waiting requests can be rerouted first."""
         if settings is not self.settings:
             self.scheduler.unbook_all()  # They were sent by the old settings.
-        before, staying = [*self.workers, *self.leaving], set(workers)
+        before, staying = self.all_workers, set(workers)
         self.leaving = [one for one in before if one.leases and one not in staying]
         self.settings = self.roster.settings = settings
         self.capped, self.has_gpus = settings.capped, settings.has_gpus

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from twisted.internet.interfaces import IReactorTime
 
-from hairproxy.config.schema import Upstream
+from hairproxy.config.schema import Upstream, WorkerEntry
+from hairproxy.runtime import Event
 from hairproxy.scheduling.monitor import Monitor, Probe
 from hairproxy.scheduling.pool import Pool
 from hairproxy.scheduling.slots import Permits, Slots
@@ -19,6 +20,9 @@ class Registry:
         self.pools: dict[str, Pool] = {}
         self.slots: dict[str, Slots] = {}
         self.drained: set[str] = set()
+        # By upstream and URL. Call `rejoin` or `apply` after a change.
+        self.joined: dict[str, dict[str, WorkerEntry]] = {}
+        self.workers_changed: Event[[]] = Event()
         self._clock = clock
         self._permits = permits
         self._times = times
@@ -37,15 +41,55 @@ class Registry:
             self._monitor.forget(pool)
             pool.configure(pool.settings, [])
             pool.close()
-        for slots in self.slots.values():
-            slots.wakers = []
-        for url, cap in _caps(upstreams).items():
-            self.slots_at(url).resize(cap)
         for name, settings in upstreams.items():
             pool = self.pools.get(name) or self._new_pool(name, settings)
             pool.configure(settings, list(self._workers(pool, settings, before)))
-            for worker in pool.workers if pool.capped else ():
-                worker.slots.wakers.append(pool.scheduler.dispatch)
+        self._connect_slots()
+
+    def rejoin(self, name: str) -> None:
+        pool = self.pools[name]
+        before = set(pool.workers)
+        pool.configure(pool.settings, list(self._workers(pool, pool.settings, {})))
+        self._connect_slots()
+        pool.review()
+        for worker in pool.workers if pool.settings.health_check else ():
+            if worker not in before:
+                self._monitor.probe_now(pool, worker)
+
+    def _connect_slots(self) -> None:
+        """If two upstreams name one URL, they share the lower cap."""
+        caps: dict[Slots, int] = {}
+        for slots in self.slots.values():
+            slots.wakers = []
+        for pool in self.pools.values():
+            if (usual := pool.settings.dispatch.per_worker_concurrency) is not None:
+                for worker in pool.workers:
+                    slots, cap = worker.slots, worker.entry.slots or usual
+                    caps[slots] = min(cap, caps.get(slots, cap))
+                    slots.wakers.append(pool.scheduler.dispatch)
+        for slots, cap in caps.items():
+            slots.resize(cap)
+        self.workers_changed.fire()
+
+    def tidy(self) -> bool:
+        """Forget the workers that have left and have nothing running. Return whether any were."""
+        for pool in self.pools.values():
+            pool.leaving = [one for one in pool.leaving if one.leases]
+        used = {one.url for pool in self.pools.values() for one in pool.all_workers}
+        unused = [one for url, one in self.slots.items() if url not in used and not one.leases]
+        for slots in unused:
+            del self.slots[slots.url]
+            self._permits.forget(slots)
+        if unused:
+            self.workers_changed.fire()
+        return bool(unused)
+
+    async def is_busy(self, pool: Pool, url: str) -> bool:
+        """Whether any instance has a job on that worker."""
+        if any(one.leases for one in pool.all_workers if one.url == url):
+            return True
+        slots = self.slots_at(url)
+        return bool(slots.leases) or await self._permits.busy_elsewhere(slots, 0)
 
     def _new_pool(self, name: str, settings: Upstream) -> Pool:
         probe = self._monitor.probe_now
@@ -55,8 +99,8 @@ class Registry:
     def _workers(
         self, pool: Pool, settings: Upstream, elsewhere: dict[str, Worker]
     ) -> Iterator[Worker]:
-        known = {worker.url: worker for worker in [*pool.leaving, *pool.workers]}
-        for entry in settings.workers:
+        known = {worker.url: worker for worker in pool.all_workers}
+        for entry in [*settings.workers, *self.joined.get(pool.name, {}).values()]:
             worker = known.get(url := str(entry.url))
             if worker is None:
                 probed = settings.health_check is not None
@@ -97,14 +141,3 @@ class Registry:
         for pool in self.pools.values():
             self._monitor.forget(pool)
             pool.close()
-
-
-def _caps(upstreams: Mapping[str, Upstream]) -> dict[str, int]:
-    """If two upstreams name one URL, they share the lower cap."""
-    caps: dict[str, int] = {}
-    for settings in upstreams.values():
-        if (usual := settings.dispatch.per_worker_concurrency) is not None:
-            for entry in settings.workers:
-                url, cap = str(entry.url), entry.slots or usual
-                caps[url] = min(cap, caps.get(url, cap))
-    return caps

@@ -112,6 +112,9 @@ class Permits(Protocol):
 
     def released(self, slots: "Slots", lease: Lease) -> None: ...
 
+    def forget(self, slots: "Slots") -> None:
+        """The worker has left."""
+
     def free_abandoned(self, slots: "Slots") -> None:
         """End the leases on this worker of other processes that have died."""
 

@@ -26,6 +26,7 @@ class Summary(msgspec.Struct):
 
     queues: dict[str, int]
     jobs: dict[str, list[RunningJob]]
+    ready: dict[str, int] = {}
 
 
 class FleetView(msgspec.Struct):
@@ -40,6 +41,9 @@ class FleetView(msgspec.Struct):
     def queue_length(self, pool: Pool) -> int:
         return pool.waiting + sum(other.queues.get(pool.name, 0) for other in self.others)
 
+    def ready(self, pool: Pool) -> int:
+        return pool.scheduler.ready + sum(other.ready.get(pool.name, 0) for other in self.others)
+
     def jobs(self, pool: Pool, worker: Worker) -> list[RunningJob]:
         elsewhere = [job for other in self.others for job in other.jobs.get(worker.url, ())]
         return _own_jobs(pool, worker) + (elsewhere if pool.capped else [])
@@ -49,7 +53,7 @@ class FleetView(msgspec.Struct):
         health, running = worker.health, self.running(pool, worker)
         blamed_for = health.blamed_until - pool.clock.seconds()
         if worker in pool.leaving:
-            return "draining", "removed from the config; finishing its job"
+            return "draining", "it has left the upstream, and is finishing its job"
         if stuck := next((job.stuck for job in self.jobs(pool, worker) if job.stuck), None):
             return "stuck", stuck
         if worker.drained:
@@ -83,5 +87,7 @@ def summarise(registry: Registry) -> Summary:
     pools = [pool for pool in registry.pools.values() if pool.capped]
     jobs = {one.url: _own_jobs(pool, one) for pool in pools for one in pool.workers}
     return Summary(
-        {pool.name: pool.waiting for pool in pools}, {url: one for url, one in jobs.items() if one}
+        {pool.name: pool.waiting for pool in pools},
+        {url: one for url, one in jobs.items() if one},
+        {pool.name: pool.scheduler.ready for pool in pools},
     )

@@ -5,6 +5,7 @@ had its turn and lost its worker, or *parked* because a free worker would be of 
 """
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -41,6 +42,9 @@ class _Waiter(NamedTuple):
 
 
 class WaitQueue(ABC):
+    # When a request last came and found no worker.
+    turned_away_at = -math.inf
+
     def __init__(self, clock: IReactorTime, roster: Roster) -> None:
         self._clock = clock
         self._roster = roster
@@ -87,6 +91,11 @@ class WaitQueue(ABC):
     def __len__(self) -> int:
         return len(self._waiters)
 
+    @property
+    def ready(self) -> int:
+        """How many wait for nothing but a worker."""
+        return len(self._waiters) - len(self._parked)
+
     def close(self) -> None:
         self._poll.close()
 
@@ -100,6 +109,8 @@ class WaitQueue(ABC):
     def wait(self, ticket: Ticket) -> Deferred[Grant | None]:
         """Fire with a worker, or fail with the reason why there will be none."""
         if error := self._refusal(ticket):
+            if error.cause is Cause.NO_WORKER:
+                self.turned_away_at = self._clock.seconds()
             raise error
         ticket.since = self._clock.seconds()
         if not ticket.admitted:

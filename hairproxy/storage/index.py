@@ -66,6 +66,7 @@ class SqliteIndex:
     ) -> bytes | None:
         def put() -> bytes | None:
             if self._db is None:
+                self._path.parent.mkdir(0o700, exist_ok=True)
                 self._path.touch(0o600)
             before = self._get(shelf, name)
             if replace or before is None:

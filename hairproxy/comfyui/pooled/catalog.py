@@ -87,6 +87,8 @@ class Catalog:
     async def _all_nodes(self, before: NodeTypes | None) -> NodeTypes | None:
         """Any worker's nodes will do, since a prompt goes on to a worker that has them."""
         urls, heard = self._urls(), 0
+        if not urls:
+            self.pool.scheduler.turned_away_at = self.pool.clock.seconds()  # One must be started.
         types: NodeTypes = {}
         for start in range(0, len(urls), ASKED_AT_ONCE):
             asking = [

@@ -2,4 +2,4 @@
 local url, span = ARGV[3], tonumber(ARGV[4])
 write_even_if_full()
 if settling() or redis.call('ZCOUNT', prefix .. 'leases:' .. url, now, '+inf') > 0 then return 1 end
-return now - (redis.call('HGET', prefix .. 'last-busy', url) or 0) < span and 1 or 0
+return now - (redis.call('GET', prefix .. 'last-busy:' .. url) or 0) < span and 1 or 0

@@ -5,7 +5,7 @@ if token == '' then
   redis.call('ZREM', prefix .. 'waiters:' .. url, me)
 else
   redis.call('ZREM', prefix .. 'leases:' .. url, token)
-  redis.call('HSET', prefix .. 'last-busy', url, now)
+  redis.call('SET', prefix .. 'last-busy:' .. url, now, 'PX', 3600000)
 end
 wake_waiters(url)
 return 0

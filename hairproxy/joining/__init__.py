@@ -1,0 +1,1 @@
+"""Workers that announce themselves, and leave again, while the gateway runs."""

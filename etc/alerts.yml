@@ -10,7 +10,8 @@ groups:
           summary: "{{ $labels.instance }} does not answer"
 
       - alert: HairproxyNoWorker
-        expr: hairproxy_workers_up == 0
+        # A pool that has scaled to zero, and has no work, is well.
+        expr: hairproxy_workers_up == 0 unless hairproxy_workers + hairproxy_workers_wanted == 0
         for: 1m
         labels: {severity: critical}
         annotations:

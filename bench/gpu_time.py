@@ -125,6 +125,7 @@ async def race(folder, setup, start, seed):
                 task.cancel()
             for task in failed:
                 task.result()
+    await asyncio.sleep(0.05)  # The workers see their connections close.
     assert max(gpu.peak for gpu in gpus) == 1, "a GPU computed two jobs at once"
     times = [took for at, took in ended if at > counted_from]
     return len(times) / SECONDS, max(times)

@@ -46,17 +46,17 @@ class SharedPermits:
     def _new_token(self) -> str:
         return f"{self._link.instance}:{next(self._numbers)}"
 
-    def ask(self, slots: Slots, seconds: float, first: bool) -> bool:
+    def ask(self, slots: Slots, seconds: float, head_start: float) -> bool:
         claims = self._claims_on(slots)
         if self._link.up and not claims.asking and not claims.in_line:
-            spawn(self._ask(claims, seconds + MARGIN_SECONDS, first))
+            spawn(self._ask(claims, seconds + MARGIN_SECONDS, head_start))
         return claims.asking is not None
 
-    async def _ask(self, claims: _Claims, lifetime: float, first: bool) -> None:
+    async def _ask(self, claims: _Claims, lifetime: float, head_start: float) -> None:
         slots, token = claims.slots, self._new_token()
         claims.asking, claims.freed_meanwhile = token, False
         try:
-            terms = slots.url, slots.limit, token, lifetime * 1e3, int(first)
+            terms = slots.url, slots.limit, token, lifetime * 1e3, head_start * 1e3
             granted = await self._link.run("lease", *terms)
         except GatewayError:
             granted = None
@@ -103,6 +103,7 @@ class SharedPermits:
         claims.freed_meanwhile = claims.asking is not None
         if claims.in_line:
             claims.in_line = False
+            claims.slots.freed_at = self._link.reactor.seconds()
             claims.slots.wake()
             if not claims.asking:
                 self._release(url, "")

@@ -62,7 +62,7 @@ class LocalPermits:
     def at_hand(self, slots: Slots) -> bool:
         return True
 
-    def ask(self, slots: Slots, seconds: float, first: bool) -> bool:
+    def ask(self, slots: Slots, seconds: float, head_start: float) -> bool:
         return False
 
     def taken(self, slots: Slots, lease: Lease) -> None:

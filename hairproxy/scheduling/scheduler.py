@@ -82,6 +82,7 @@ class Scheduler(WaitQueue):
         return self.costs.seconds > 0
 
     def take_now(self, ticket: Ticket) -> Grant | None:
+        ticket.since = self._clock.seconds()
         # Whether to load a model or to wait for a warm worker is weighed in the queue.
         return None if self._groups and ticket.models else super().take_now(ticket)
 
@@ -146,12 +147,14 @@ class Scheduler(WaitQueue):
     def _ask(self, ticket: Ticket, workers: list[Worker], wanted: int) -> int:
         """Ask the fleet for up to `wanted` of these. Return how many more are still wanted."""
         wait = self._roster.settings.dispatch.queue_wait_seconds
-        since = self._clock.seconds() - min(LEAD_LOADS * self.costs.seconds, wait / 3)
+        waited = self._clock.seconds() - ticket.since if self._groups else 0
         for slots in (one.slots for one in workers):
             if wanted > 0:
-                # Instances that took turns at a worker would undo each other's loads.
-                stays = slots.loaded == ticket.models and slots.loaded_at > since
-                wanted -= self._permits.ask(slots, self.estimate(ticket.route).plausible, stays)
+                # Instances that just took turns at a worker would undo each other's loads.
+                warm = slots.loaded == ticket.models
+                head_start = waited + warm * min(LEAD_LOADS * self.costs.seconds, wait / 3)
+                seconds = self.estimate(ticket.route).plausible
+                wanted -= self._permits.ask(slots, seconds, head_start)
         return wanted
 
     def _usual_cost(self, ticket: Ticket) -> float:

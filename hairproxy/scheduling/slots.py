@@ -101,10 +101,10 @@ class Permits(Protocol):
 
     def at_hand(self, slots: "Slots") -> bool: ...
 
-    def ask(self, slots: "Slots", seconds: float, first: bool) -> bool:
+    def ask(self, slots: "Slots", seconds: float, head_start: float) -> bool:
         """Ask for a permit that lasts `seconds`. Return whether an answer is on its way.
 
-        The slots are woken when it comes. `first` goes before other instances that wait.
+        The slots are woken when it comes. It counts as asked for `head_start` seconds ago.
         """
 
     def taken(self, slots: "Slots", lease: Lease) -> None:

@@ -246,7 +246,7 @@ class Delivery:
                 for worker in self._retries.to_blame(served_by=grant.worker):
                     destination.pool.blame(worker)
             reply = await self._accept(answer)
-            billed = True
+            billed = reply.status < 500
             return reply
         except (RunFailed, GatewayError) as failure:
             billed = self.exchange.cancellation.reason in _CALLERS_OWN

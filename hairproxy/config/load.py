@@ -24,7 +24,7 @@ from hairproxy.config.schema import (
     Upstream,
     as_list,
 )
-from hairproxy.config.values import ConfigError, parse_value, value_schema
+from hairproxy.config.values import ConfigError, Secret, parse_value, value_schema
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ def load_admin(path: Path) -> Admin:
 
 
 def parse(written: dict[str, Any]) -> Config:
-    # Upstreams are converted one by one, because msgspec leaves dict keys out of its paths.
+    # Upstreams are converted one by one, because their defaults depend on what is written.
     named = written.get("upstreams", {})
     if not isinstance(named, dict):
         raise ConfigError("upstreams: expected an object")
@@ -159,6 +159,8 @@ def _convert(written: Any, kind: type[T], where: str) -> T:
         return msgspec.convert(written, kind, dec_hook=parse_value)
     except msgspec.ValidationError as error:
         message, _, at = str(error).partition(" - at `$")
+        if "[...]" in at and not at.partition("[...]")[0].count("["):
+            _convert_entries(written, kind, where, at.partition("[...]")[0].split(".")[1:])
         where = (where + at.rstrip("`")).lstrip(".")
         if field := re.fullmatch(
             r"Object (contains unknown|missing required) field `(.*)`", message
@@ -170,6 +172,18 @@ def _convert(written: Any, kind: type[T], where: str) -> T:
             where = re.sub(r"(workers\[\d+\])\.url$", r"\1", where)  # It may be a plain string.
         message = message.replace("`array` of length >= 1", "a list that is not empty")
         raise ConfigError(f"{where}: {message[0].lower()}{message[1:]}") from None
+
+
+def _convert_entries(written: Any, kind: Any, where: str, path: list[str]) -> None:
+    """msgspec leaves an object's keys out of its paths, so this finds the one that is at fault."""
+    for step in path:
+        written, annotation = (
+            written[step],
+            next(one.type for one in fields(kind) if one.name == step),
+        )
+        kind = _section_in(annotation) or Secret
+    for name, entry in written.items():
+        _convert(entry, kind, ".".join([where, *path, name]))
 
 
 def _suggestion(key: str, kind: Any, at: str) -> str:

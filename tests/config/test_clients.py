@@ -24,6 +24,11 @@ class Clients(SynchronousTestCase):
         self.assertNotIn(KEY, text)
         return text
 
+    def test_a_fault_names_its_client(self):
+        self.assertIn(
+            "clients.b.key: the secret is empty", self.fault({"a": {"key": "k"}, "b": {"key": " "}})
+        )
+
     def test_two_clients_cannot_share_a_key(self):
         text = self.fault({"a": {"key": KEY}, "b": {"key": ["other", hashed(KEY)]}})
         self.assertIn("clients.b.key: is the same as clients.a.key", text)

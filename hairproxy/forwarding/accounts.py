@@ -14,7 +14,7 @@ class Accounts(Protocol):
     def weight(self, request: Request) -> float: ...
 
     def obstacle(self, request: Request) -> GatewayError | None:
-        """Why its caller may not start GPU work now. A job waits, and a request is refused."""
+        """Why its caller may not start GPU work now. A job waits; so does a request, for a 5xx."""
 
     def started(self, request: Request, usual_seconds: float | None) -> Bill:
         """A run on a GPU begins. A run that fails is billed 0."""

@@ -135,7 +135,7 @@ class Delivery:
 
     async def run(self) -> Reply:
         try:
-            if not self._ticket.is_job and (error := self._obstacle()):
+            if not self._ticket.is_job and (error := self._upstream_obstacle()):
                 raise error
             while True:
                 grant = self._take_now() or await self._wait()
@@ -160,11 +160,14 @@ class Delivery:
         return destination.pool.has_gpus and destination.slot and not self.exchange.websocket
 
     def _obstacle(self) -> GatewayError | None:
-        if self._destination is None:
-            return _route_gone()
-        if self._is_work(self._destination):
+        if self._destination is not None and self._is_work(self._destination):
             if error := self._forwarder.accounts.obstacle(self.exchange.request):
                 return error
+        return self._upstream_obstacle()
+
+    def _upstream_obstacle(self) -> GatewayError | None:
+        if self._destination is None:
+            return _route_gone()
         if self._job is None:
             return self._destination.obstacle()
         return self._destination.job_obstacle() or self._job.obstacle()

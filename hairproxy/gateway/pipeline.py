@@ -38,7 +38,7 @@ from hairproxy.stages.breaker import Circuit, break_circuit
 from hairproxy.stages.jobs import take_jobs
 from hairproxy.stages.model import name_model
 from hairproxy.stages.openai import list_models
-from hairproxy.stages.quota import admit_work, await_bills
+from hairproxy.stages.quota import admit_work
 from hairproxy.stages.ratelimit import Buckets, Limiter, SharedTake, limit_clients, limit_rate
 from hairproxy.usage.accounts import Accounts, only_reads
 
@@ -83,8 +83,6 @@ class Pipeline:
         if circuit := self.circuits.get(route.upstream):
             handler = break_circuit(circuit, self.clock, handler)
         under_quota = self._has_quotas and pool.has_gpus and route.slot
-        if under_quota:
-            handler = await_bills(self.accounts, pool, handler)
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
         if route.model_from:

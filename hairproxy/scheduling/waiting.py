@@ -249,9 +249,8 @@ class WaitQueue(ABC):
             self._queued.push(ticket, self._clock.seconds())
 
     def _set_aside(self, ticket: Ticket) -> bool:
-        """Park a blocked ticket. A request is not kept waiting for what its own caller lacks."""
-        error = ticket.obstacle()
-        if error is not None and error.cause.status < 500 and not ticket.is_job:
+        """Park a blocked ticket, or refuse it if waiting is of no use."""
+        if error := self._refusal(ticket):
             self.refuse(ticket, error)
             return True
         self._ahead.pop(ticket, None)
@@ -266,6 +265,9 @@ class WaitQueue(ABC):
         for ticket in [one for one in self._parked if not self._is_blocked(one)]:
             del self._parked[ticket]
             self._line_up(ticket)
+        for ticket in list(self._parked.keys() & self._requests.keys()):
+            if error := self._refusal(ticket):
+                self.refuse(ticket, error)
         if self._parked:
             self._poll.after(PARKED_POLL_SECONDS)
         self.dispatch()
@@ -275,6 +277,8 @@ class WaitQueue(ABC):
         roster = self._roster
         if ticket.is_job:
             return None
+        if (error := ticket.obstacle()) is not None and error.cause.status < 500:
+            return error  # What its own caller lacks will not come in time.
         if ticket.failures and roster.settings.capped:
             if not roster.has_other_than(ticket.failures, ticket.models):
                 return GatewayError(Cause.RETRIES_SPENT, "no other worker is online")

@@ -37,7 +37,7 @@ class ExampleCase(GatewayCase):
 
 class OpenAi(ExampleCase):
     def client(self, call, body):
-        self.start_example("openai", {"GET /v1/models": {"data": []}, call: body})
+        self.start_example("openai", {"GET /v1/models": {"data": [{"id": "m"}]}, call: body})
         client = openai_client(base_url=f"{self.gateway.url}/v1")
         self.addCleanup(client.close)
         return client
@@ -48,6 +48,12 @@ class OpenAi(ExampleCase):
         (result,) = client.images.generate(prompt="a").data
         self.assertIsNone(result.b64_json)
         self.assertImage(result.url)
+
+    def test_only_the_models_that_the_server_lists_are_offered(self):
+        client = self.client("POST /v1/images/generations", {"data": []})
+        self.assertEqual([model.id for model in client.models.list()], ["m"])
+        reply = self.http.post("/v1/images/generations", json={"model": "other"})
+        self.assertEqual(reply.json()["error"]["code"], "model_not_found")
 
     def test_responses(self):
         item = {"id": "i", "type": "image_generation_call", "status": "completed", "result": TEXT}

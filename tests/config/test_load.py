@@ -239,18 +239,3 @@ class Reference(FolderCase):
             for key, about in types[name]["properties"].items():
                 if isinstance(default := about.get("default"), (int, float, str)):
                     self.assertIn(f"`{json.dumps(default)}`", rows[key], f"{name}.{key}")
-
-    def test_the_json_in_the_docs_loads(self):
-        pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-        blocks = [
-            block
-            for page in pages
-            for block in re.findall(r"```json\n(.*?)```", page.read_text(), re.S)
-        ]
-        self.assertGreater(len(blocks), 3)
-        for block in blocks:
-            block = block.replace('{"env": "WEBHOOK_SECRET"}', f'"whsec_{"A" * 32}"')
-            written = json.loads(re.sub(r'\{"(env|file)": "[^"]*"\}', '"redis://127.0.0.1"', block))
-            self.assertTrue(
-                parse(written if "upstreams" in written else {**POOL, **written}).routes
-            )

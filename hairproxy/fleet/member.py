@@ -48,6 +48,7 @@ class Member:
         """Return after the first try at connecting, whether or not it worked."""
         self._timer.start(BEAT_SECONDS, now=False)
         await self.link.connect()
+        await self.beat()  # It brings the drains, which must be known before any request comes.
 
     async def stop(self) -> None:
         self._timer.stop()

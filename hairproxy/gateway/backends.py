@@ -10,6 +10,7 @@ from hairproxy.config.schema import Config
 from hairproxy.exchange import Request
 from hairproxy.feed import Feed
 from hairproxy.forwarding.forwarder import Destination
+from hairproxy.gateway.drainfile import DrainFile
 from hairproxy.gateway.slotfile import FOLDER, SlotFile, own_folder
 from hairproxy.jobs.record import Ledger
 from hairproxy.jobs.sqlite import SqliteLedger
@@ -74,6 +75,8 @@ class SingleInstance:
         self._config = config
         self._times = JobTimes()
         self._file = SlotFile(Threads(reactor, "slots", 1), config.static_dir)
+        drains = own_folder(config.static_dir) / f"drained-{_apart(config)}.json"
+        self._drains = DrainFile(Threads(reactor, "drains", 1), drains)
         self._permits = LocalPermits(reactor, self._times, self._file.save)
         self.registry = Registry(reactor, self._permits, self._times, probe)
 
@@ -82,6 +85,7 @@ class SingleInstance:
         return SqliteLedger(self._reactor, self._config.jobs.dir)
 
     def prepare(self) -> None:
+        self.registry.set_drained(self._drains.read())
         self._permits.inherit(self._file.inherit(), self.registry.slots_at)
         if any(pool.capped for pool in self.registry.pools.values()):
             self._permits.save()
@@ -100,6 +104,7 @@ class SingleInstance:
     async def set_drained(self, url: str, drained: bool) -> None:
         others = self.registry.drained - {url}
         self.registry.set_drained(others | {url} if drained else others)
+        await self._drains.save(self.registry.drained)
 
     async def free_stuck(self, url: str) -> int:
         return self.registry.slots_at(url).free_stuck(BY_OPERATOR)

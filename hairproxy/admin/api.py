@@ -1,7 +1,9 @@
 """The admin listener's Klein tree. The page is open to all; every call needs the token."""
 
 import hmac
+import math
 import re
+from datetime import UTC, datetime
 from importlib import resources
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -10,6 +12,8 @@ import msgspec
 from klein import Klein
 
 from hairproxy.admin import joining
+from hairproxy.admin.finder import Finder
+from hairproxy.admin.overview import Overview
 from hairproxy.api.responder import Responder
 from hairproxy.api.site import GatewaySite, Handled, Router, require_method
 from hairproxy.auth.tokens import bearer_token
@@ -18,17 +22,15 @@ from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway import reports
 from hairproxy.gateway.core import Gateway
+from hairproxy.observe.history import SAMPLE_SECONDS
 from hairproxy.streams import TooLong, read_all
-from hairproxy.usage.report import usage_reply
+from hairproxy.usage.report import usage_reply, use_today
 
 MAX_BODY_BYTES = 16 * 1024
 # It checks a token of its own.
 JOIN_PATH = re.compile(rb"/api/upstreams/[^/]+/workers")
-PAGE = {
-    b"/": ("index.html", b"text/html; charset=utf-8"),
-    b"/dashboard.js": ("dashboard.js", b"text/javascript; charset=utf-8"),
-    b"/dashboard.css": ("dashboard.css", b"text/css; charset=utf-8"),
-}
+CALLERS_SHOWN = 50
+PAGE_TYPES = {"html": b"text/html", "js": b"text/javascript", "css": b"text/css"}
 PAGE_HEADERS = (
     (b"Content-Security-Policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'"),
     (b"X-Content-Type-Options", b"nosniff"),
@@ -39,14 +41,18 @@ PAGE_HEADERS = (
 
 class AdminSite(GatewaySite):
     def __init__(self, gateway: Gateway) -> None:
-        folder = resources.files(__package__) / "page"
-        self._page = {path: (folder / name).read_bytes() for path, (name, _) in PAGE.items()}
+        self._page = _read_page()
+        self._overview = Overview(gateway)
+        self._finder = Finder(gateway)
         app: Any = Klein()
         app.route("/")(self.page)
         app.route("/metrics")(self.metrics)
         app.route("/api/state")(self.state)
         app.route("/api/history")(self.history)
         app.route("/api/usage")(self.usage)
+        app.route("/api/usage/today")(self.usage_today)
+        app.route("/api/lookup")(self.lookup)
+        app.route("/api/cancel")(self.cancel)
         app.route("/api/reload")(self.reload)
         app.route("/api/free")(self.free)
         app.route("/api/upstreams/<upstream>/workers")(self.workers)
@@ -54,7 +60,7 @@ class AdminSite(GatewaySite):
         super().__init__(gateway, Router(app, unmatched="page"))
 
     def dispatch(self, request: Responder) -> None:
-        if request.path not in PAGE and not JOIN_PATH.fullmatch(request.path):
+        if request.path not in self._page and not JOIN_PATH.fullmatch(request.path):
             self._require_token(request.exchange)
         super().dispatch(request)
 
@@ -66,11 +72,11 @@ class AdminSite(GatewaySite):
             raise GatewayError(Cause.INVALID_TOKEN, "the admin token is wrong")
 
     def page(self, request: Responder) -> Handled:
-        path = request.path
-        if path not in PAGE:
+        if request.path not in self._page:
             raise GatewayError(Cause.NOT_FOUND, "the admin API has no such path")
         require_method(request, b"GET", b"HEAD")
-        return Reply(200, [(b"Content-Type", PAGE[path][1]), *PAGE_HEADERS], self._page[path])
+        kind, text = self._page[request.path]
+        return Reply(200, [(b"Content-Type", kind + b"; charset=utf-8"), *PAGE_HEADERS], text)
 
     def metrics(self, request: Responder) -> Handled:
         require_method(request, b"GET")
@@ -78,17 +84,36 @@ class AdminSite(GatewaySite):
 
     async def state(self, request: Responder) -> Reply:
         require_method(request, b"GET")
-        await self.gateway.deployment.refresh_view()
-        return Reply.json(reports.state(self.gateway))
+        return Reply.json(await self._overview.state())
 
     def history(self, request: Responder) -> Handled:
         require_method(request, b"GET")
-        return Reply.json(self.gateway.recorder.history.as_json())
+        seconds = _query(request.exchange).get("seconds", "3600")
+        if not re.fullmatch("[1-9][0-9]{0,8}", seconds):
+            raise GatewayError(Cause.BAD_REQUEST, "seconds: expected a whole number above 0")
+        samples = math.ceil(int(seconds) / SAMPLE_SECONDS)
+        return Reply.json(self.gateway.recorder.history.as_json(samples))
 
     async def usage(self, request: Responder) -> Reply:
         require_method(request, b"GET")
-        query = dict(parse_qsl(request.exchange.request.query.decode(errors="replace")))
-        return await usage_reply(self.gateway.accounts, query)
+        return await usage_reply(self.gateway.accounts, _query(request.exchange))
+
+    async def usage_today(self, request: Responder) -> Reply:
+        require_method(request, b"GET")
+        await self.gateway.accounts.meter.flush()
+        day = datetime.now(UTC).date()
+        callers = await use_today(self.gateway.accounts, CALLERS_SHOWN)
+        return Reply.json({"day": day, "callers": callers})
+
+    async def lookup(self, request: Responder) -> Reply:
+        """A POST, because a job's id opens its result, and proxies log URLs."""
+        require_method(request, b"POST")
+        return Reply.json(await self._finder.look_up(await _named(request.exchange, "id")))
+
+    async def cancel(self, request: Responder) -> Reply:
+        require_method(request, b"POST")
+        name = await self._finder.cancel(await _named(request.exchange, "job"))
+        return Reply.json({"job": name, "cancelled": True})
 
     async def reload(self, request: Responder) -> Reply:
         require_method(request, b"POST")
@@ -100,13 +125,13 @@ class AdminSite(GatewaySite):
 
     async def set_drained(self, request: Responder, action: str) -> Reply:
         require_method(request, b"POST")
-        url = self._worker_url(await _named_worker(request.exchange))
+        url = self._worker_url(await _named(request.exchange, "worker"))
         await self.gateway.set_drained(url, action == "drain")
         return Reply.json({"worker": url, "drained": action == "drain"})
 
     async def free(self, request: Responder) -> Reply:
         require_method(request, b"POST")
-        url = self._worker_url(await _named_worker(request.exchange))
+        url = self._worker_url(await _named(request.exchange, "worker"))
         return Reply.json({"worker": url, "freed": await self.gateway.deployment.free_stuck(url)})
 
     def workers(self, request: Responder, upstream: str) -> Handled:
@@ -125,15 +150,25 @@ class AdminSite(GatewaySite):
         return url
 
 
-class _Named(msgspec.Struct):
-    worker: str
+def _read_page() -> dict[bytes, tuple[bytes, bytes]]:
+    """Each file's type and text, by its path."""
+    page = {}
+    for file in (resources.files(__package__) / "page").iterdir():
+        if kind := PAGE_TYPES.get(file.name.rpartition(".")[2]):
+            page[f"/{file.name}".removesuffix("index.html").encode()] = kind, file.read_bytes()
+    return page
 
 
-async def _named_worker(exchange: Exchange) -> str:
-    if exchange.incoming is None:
-        return dict(parse_qsl(exchange.request.query.decode("latin-1"))).get("worker", "")
+def _query(exchange: Exchange) -> dict[str, str]:
+    return dict(parse_qsl(exchange.request.query.decode(errors="replace")))
+
+
+async def _named(exchange: Exchange, key: str) -> str:
+    """A call's one argument, from its JSON body or else its query."""
     try:
+        if exchange.incoming is None:
+            return _query(exchange)[key]
         body = await read_all(exchange.incoming, MAX_BODY_BYTES)
-        return msgspec.json.decode(body, type=_Named).worker
-    except (TooLong, ValueError, msgspec.DecodeError):
-        raise GatewayError(Cause.BAD_REQUEST, 'expected {"worker": URL}') from None
+        return msgspec.convert(msgspec.json.decode(body, type=dict)[key], str)
+    except (TooLong, KeyError, ValueError, msgspec.DecodeError):
+        raise GatewayError(Cause.BAD_REQUEST, f'expected {{"{key}": TEXT}}') from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from hairproxy.auth.clients import digest, new_key
 from hairproxy.auth.development import ensure_key_pair, sign_token
 from hairproxy.cli import remote
+from hairproxy.cli.status import lookup, status
 from hairproxy.cli.usage import usage
 from hairproxy.config.clientchecks import name_fault
 from hairproxy.config.load import json_schema
@@ -30,8 +31,13 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("check", _check, "Validate a config, and print its workers and routes.")
     sub.add_argument("--probe", action="store_true", help="also try what the config points to")
-    sub = command("status", remote.status, "Show the running gateway's workers and queues.")
+    sub = command("status", status, "Show what is wrong, and the workers and queues.")
     sub.add_argument("--json", action="store_true", help="print the admin API's whole state")
+    sub = command("lookup", lookup, "Show what happened to a recent request or job.")
+    sub.add_argument("id", help="a request's id, or a job's id or its start")
+    sub.add_argument("--json", action="store_true", help="print the admin API's answer")
+    sub = command("cancel", remote.cancel, "Cancel an open job, whoever's it is.")
+    sub.add_argument("job", help="its id, or the start that lookup and the dashboard show")
     for name, text in (
         ("drain", "Give a worker no new jobs."),
         ("resume", "Give a drained worker jobs again."),

@@ -15,28 +15,6 @@ from hairproxy.http.endpoints import Endpoint, parse_endpoint
 TIMEOUT_SECONDS = 30
 
 
-def status(options: argparse.Namespace) -> bool:
-    state = call(options.config, "GET", "/api/state")
-    if options.json:
-        print(json.dumps(state, indent=2))
-        return True
-    for upstream in state["upstreams"]:
-        print(f"upstream {upstream['name']}: {upstream['queue_length']} waiting")
-        for worker in upstream["workers"]:
-            jobs = [f"{job['request_id']} for {job['age_seconds']} s" for job in worker["jobs"]]
-            notes = "; ".join(filter(None, [worker["reason"], *jobs]))
-            print(f"  {worker['url']}  {worker['state']}  {notes}".rstrip())
-    for name, breaker in state["breakers"].items():
-        print(f"breaker {name}: {breaker}")
-    storage = state["storage"]
-    print(f"images: {storage['images']}, {storage['used_bytes'] / 1e6:.1f} MB")
-    if storage["trouble"]:
-        print(f"image store: {storage['trouble']}")
-    if state["redis"]:
-        print(f"redis: {state['redis']}; instances: {state['instances']}")
-    return True
-
-
 def set_drained(options: argparse.Namespace) -> bool:
     answer = call(options.config, "POST", f"/api/{options.command}", {"worker": options.worker})
     print(answer["worker"], "takes no new jobs" if answer["drained"] else "takes jobs again")
@@ -46,6 +24,12 @@ def set_drained(options: argparse.Namespace) -> bool:
 def free(options: argparse.Namespace) -> bool:
     answer = call(options.config, "POST", "/api/free", {"worker": options.worker})
     print(f"{answer['worker']}: stuck slots freed: {answer['freed']}")
+    return True
+
+
+def cancel(options: argparse.Namespace) -> bool:
+    answer = call(options.config, "POST", "/api/cancel", {"job": options.job})
+    print(f"job {answer['job']} is cancelled")
     return True
 
 

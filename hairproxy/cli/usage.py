@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from hairproxy.cli.remote import call
+from hairproxy.cli.text import printable
 
 COLUMNS = ("day", "caller", "route", "requests", "gpu_seconds", "images")
 # A spreadsheet runs a cell that starts with one of these, also in their full-width forms.
@@ -29,15 +30,8 @@ def usage(options: argparse.Namespace) -> bool:
 def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
-    text = _printable(value)
+    text = printable(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
-
-
-def _printable(text: str) -> str:
-    """A token's user may hold line breaks, and orders to a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
@@ -46,7 +40,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     lines = [list(COLUMNS)]
     for row in (*rows, total):
         shown = row | {"gpu_seconds": f"{row['gpu_seconds']:.1f}"}
-        lines.append([_printable(str(shown[name])) for name in COLUMNS])
+        lines.append([printable(str(shown[name])) for name in COLUMNS])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, "<<<>>>", widths, strict=True)

@@ -10,7 +10,7 @@ from hairproxy.auth.authenticator import Authenticator
 from hairproxy.auth.keys import KeyRing, fetch_key_set, needs_fetch
 from hairproxy.auth.tokens import Verifier
 from hairproxy.config import checks
-from hairproxy.config.schema import Config, as_list
+from hairproxy.config.schema import Breaker, Config, as_list
 from hairproxy.config.values import ConfigError
 from hairproxy.drivers.access import Access
 from hairproxy.drivers.probe import probe
@@ -66,7 +66,7 @@ class Gateway:
         self.joiner = Joiner(reactor, self.registry, self.deployment.index, self.feed)
         if (link := self.deployment.link) is not None:
             link.changed.listen(lambda: spawn(self.joiner.load()) if link.up else None)
-        self.recorder = Recorder(reactor)
+        self.recorder = Recorder(reactor, self.feed, config)
         self.accounts = backends.accounts(reactor, config, self.deployment.link, self._destination)
         self.forwarder = Forwarder(reactor, self._destination, self.recorder, self.accounts)
         self.image_store = ImageStore(reactor, backends.image_store(config), config.images)
@@ -106,6 +106,7 @@ class Gateway:
         )
         runner.opened.listen(self.accounts.job_opened)
         runner.let_go.listen(self.accounts.closed)
+        runner.opened.listen(self.recorder.job_opened)
         return JobApi(runner, lambda: self.config)
 
     def _comfy_parts(self) -> "ComfyParts":
@@ -166,7 +167,7 @@ class Gateway:
                 self.comfy.start()
         except OSError as error:
             raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
-        if self.config.admin is not None:
+        if self.recorder.keeps_history:
             self._sampler.start(SAMPLE_SECONDS)
 
     async def stop(self) -> None:
@@ -267,8 +268,12 @@ class Gateway:
         known, self.circuits, by_upstream = self.circuits, {}, {}
         for upstream, settings in config.upstreams.items():
             if breaker := settings.breaker_settings:
-                name = f"group:{breaker.group}" if breaker.group else upstream
+                name = circuit_name(upstream, breaker)
                 circuit = self.circuits.get(name) or known.get(name) or Circuit(name, breaker)
                 circuit.settings = breaker
                 by_upstream[upstream] = self.circuits[name] = circuit
         return by_upstream
+
+
+def circuit_name(upstream: str, breaker: Breaker) -> str:
+    return f"group:{breaker.group}" if breaker.group else upstream

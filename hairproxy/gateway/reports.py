@@ -1,6 +1,5 @@
-"""What the gateway says about itself: probes, live metrics, and the admin API's state."""
+"""What the gateway says about itself: probes and live metrics."""
 
-import time
 from collections.abc import Iterable, Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,9 +9,7 @@ from hairproxy.gateway.core import Gateway
 from hairproxy.jobs.webhooks.sender import RESULTS
 from hairproxy.observe.metrics import CONTENT_TYPE
 from hairproxy.scheduling.demand import workers_wanted
-from hairproxy.scheduling.pool import Pool
-from hairproxy.scheduling.view import FleetView, leases_on
-from hairproxy.scheduling.worker import Worker
+from hairproxy.scheduling.view import leases_on
 from hairproxy.stages.breaker import STATES
 
 
@@ -121,56 +118,3 @@ def _live(gateway: Gateway) -> Iterator[Metric]:
     yield _family("webhooks_pending", "Webhooks that are still owed.", "", [(pending,)])
     if (link := gateway.deployment.link) is not None:
         yield _family("redis_up", "1 if Redis answers.", "", [(link.up,)])
-
-
-def state(gateway: Gateway) -> dict[str, object]:
-    view, image_store, now = gateway.view, gateway.image_store, gateway.reactor.seconds()
-    pools, link = gateway.registry.pools.values(), gateway.deployment.link
-    return {
-        "time": time.time(),
-        "instances": 1 + len(view.others),
-        "redis": link and ("up" if link.up else "down"),
-        "upstreams": [
-            {
-                "name": pool.name,
-                "per_worker_concurrency": pool.settings.dispatch.per_worker_concurrency,
-                "queue_length": view.queue_length(pool),
-                "workers_wanted": workers_wanted(pool, view) if pool.capped else None,
-                "job_seconds": pool.scheduler.job_seconds,
-                "workers": [_worker(pool, one, view) for one in pool.all_workers],
-            }
-            for pool in pools
-        ],
-        "queue": {"length": sum(map(view.queue_length, pools))},
-        "breakers": {name: circuit.state(now) for name, circuit in gateway.circuits.items()},
-        "storage": {
-            "images": image_store.usage.files,
-            "used_bytes": image_store.usage.bytes,
-            "max_bytes": gateway.config.images.max_bytes,
-            "free_bytes": image_store.files.free_bytes,
-            "trouble": image_store.files.trouble,
-            "upload_bytes": gateway.uploads.total_bytes,
-        },
-        "jobs": _jobs(gateway),
-        "failures": gateway.recorder.history.failures(),
-    }
-
-
-def _worker(pool: Pool, worker: Worker, view: FleetView) -> dict[str, object]:
-    word, reason = view.state(pool, worker)
-    return {
-        "url": worker.url,
-        "state": word,
-        "reason": reason,
-        "drained": worker.drained,
-        "running": view.running(pool, worker),
-        "jobs": view.jobs(pool, worker),
-    }
-
-
-def _jobs(gateway: Gateway) -> dict[str, int] | None:
-    if gateway.jobs is None:
-        return None
-    jobs = gateway.jobs.runner.open.values()
-    running = sum(one.lifecycle.status == "running" for one in jobs)
-    return {"queued": len(jobs) - running, "running": running, **gateway.recorder.jobs_ended}

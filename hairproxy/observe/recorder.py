@@ -1,11 +1,17 @@
 """Where every request ends, however it ended: one log line, one set of metrics, its spans."""
 
+import weakref
+from functools import partial
 from typing import TYPE_CHECKING
 
 from twisted.internet.interfaces import IReactorTime
 
-from hairproxy.config.schema import Tracing
+from hairproxy.cancellation import Reason
+from hairproxy.config.schema import Config, Tracing
+from hairproxy.errors import Cause
 from hairproxy.exchange import Exchange
+from hairproxy.feed import Feed
+from hairproxy.observe.archive import Archive
 from hairproxy.observe.history import History
 from hairproxy.observe.metrics import Metrics
 from hairproxy.observe.requestlog import RequestLog
@@ -17,10 +23,13 @@ if TYPE_CHECKING:
 
 
 class Recorder:
-    def __init__(self, clock: IReactorTime) -> None:
+    def __init__(self, clock: IReactorTime, feed: Feed, config: Config) -> None:
         self.log = RequestLog(clock)
         self.metrics = Metrics()
-        self.history = History()
+        self.history = History(feed)
+        self.archive = Archive() if config.admin is not None else None
+        # Another instance of a fleet may have a dashboard.
+        self.keeps_history = config.admin is not None or config.redis is not None
         self.exporter: Exporter | None = None
         self.jobs_ended = {"done": 0, "failed": 0}
         self._clock = clock
@@ -41,10 +50,27 @@ class Recorder:
         self._record(exchange, status, job_status)
         self.jobs_ended[job_status] += 1
 
+    def job_opened(self, exchange: Exchange) -> None:
+        """A job that is cancelled has no result, and so never comes to `job_ended`."""
+        if self.archive is not None:
+            # Weakly, or only the collector could free the exchange.
+            exchange.cancellation.listen(partial(self._job_given_up, weakref.proxy(exchange)))
+
+    def _job_given_up(self, exchange: Exchange) -> None:
+        if self.archive is not None and exchange.cancellation.reason is Reason.JOB_CANCELLED:
+            seconds = self._clock.seconds() - exchange.record.started
+            line = self.log.line(exchange, Cause.CONFLICT.status, seconds, "cancelled")
+            line.outcome = "cancelled"
+            self.archive.add(line)
+
     def _record(self, exchange: Exchange, status: int, job: str | None) -> float:
         now = self._clock.seconds()
-        self.log.add(exchange, status, now - exchange.record.started, job)
-        self.history.note(exchange, status)
+        line = self.log.line(exchange, status, now - exchange.record.started, job)
+        self.log.add(line)
+        if self.archive is not None:
+            self.archive.add(line)
+        if self.keeps_history:
+            self.history.note(exchange, status)
         trace = exchange.record.trace
         if self.exporter is not None and trace is not None and trace.spans is not None:
             attributes: dict[str, str | int] = {
@@ -66,8 +92,6 @@ class Recorder:
         exchange.record.queue_seconds += now - began
         self.metrics.queue_wait(pool.name).observe(now - began)
         tally = self.history.tallies[pool.name]
-        tally.waits += 1
-        tally.wait_seconds += now - began
         tally.queue_peak = max(tally.queue_peak, pool.waiting)
         if (trace := exchange.record.trace) is not None and trace.spans is not None:
             trace.spans.append(Span("queue wait", random_hex(8), began, now, {}))
@@ -75,10 +99,9 @@ class Recorder:
     def attempted(self, pool: Pool, exchange: Exchange, began: float, failed: bool) -> None:
         now = self._clock.seconds()
         self.metrics.upstream_time(pool.name).observe(now - began)
-        tally = self.history.tallies[pool.name]
-        tally.attempts += 1
-        tally.attempt_seconds += now - began
         record = exchange.record
+        if self.keeps_history:
+            self.history.attempted(pool, record, now - began, failed)
         if (trace := record.trace) is not None and trace.spans is not None:
             about: dict[str, str | int] = {"worker": record.worker or ""}
             if record.worker_status is not None:

@@ -22,6 +22,8 @@ MAX_PATH_BYTES = 512
 # Whoever knows the name of an image or a job can fetch it, so only its start is logged.
 _PRIVATE_PREFIXES = (names.URL_PREFIX, "/jobs/")
 _CAPABILITY = re.compile(r"([0-9a-f]{8})[0-9a-f-]{24,}")
+# Enough to tell any two open jobs apart. The other 80 bits stay secret.
+JOB_NAME_LENGTH = 12
 
 _log = Logger("hairproxy.requests")
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -46,6 +48,7 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
     trace_id: str | None = None
     detail: str | None = None
     job: str | None = None
+    job_id: str | None = None
 
 
 def shown_path(exchange: Exchange) -> str:
@@ -70,33 +73,35 @@ class RequestLog:
         self._timer.close()
         self._flush()
 
-    def add(self, exchange: Exchange, status: int, seconds: float, job: str | None = None) -> None:
+    def line(self, exchange: Exchange, status: int, seconds: float, job: str | None) -> Line:
         request, record, now = exchange.request, exchange.record, time.time()
         if int(now) != self._second:
             self._second = int(now)
             self._stamp = time.strftime("%Y-%m-%dT%H:%M:%S.%%03dZ", time.gmtime(now))
-        self._lines.append(
-            Line(
-                self._stamp % (now % 1 * 1000),
-                request.id,
-                request.client,
-                request.account,
-                request.method.decode(),
-                shown_path(exchange),
-                request.route,
-                status,
-                record.outcome,
-                int(seconds * 1e4) / 10,
-                int(record.queue_seconds * 1e4) / 10,
-                record.worker,
-                record.upstream,
-                record.attempts,
-                record.images,
-                record.trace.id.decode() if record.trace else None,
-                record.detail,
-                job,
-            )
+        return Line(
+            self._stamp % (now % 1 * 1000),
+            request.id,
+            request.client,
+            request.account,
+            request.method.decode(),
+            shown_path(exchange),
+            request.route,
+            status,
+            record.outcome,
+            int(seconds * 1e4) / 10,
+            int(record.queue_seconds * 1e4) / 10,
+            record.worker,
+            record.upstream,
+            record.attempts,
+            record.images,
+            record.trace.id.decode() if record.trace else None,
+            record.detail,
+            job,
+            exchange.job_id and exchange.job_id[:JOB_NAME_LENGTH],
         )
+
+    def add(self, line: Line) -> None:
+        self._lines.append(line)
         if not self._batching:
             self._end_batch()
 

@@ -57,7 +57,9 @@ class FleetView(msgspec.Struct):
         if stuck := next((job.stuck for job in self.jobs(pool, worker) if job.stuck), None):
             return "stuck", stuck
         if worker.drained:
-            return "draining" if running or worker.replying else "drained", "drained by an operator"
+            word = "draining" if running or worker.replying else "drained"
+            down = f", and down: {health.reason}" if health.state is State.DOWN else ""
+            return word, f"drained by an operator{down}"
         if health.state is State.DOWN:
             return "down", health.reason
         if health.undecided:

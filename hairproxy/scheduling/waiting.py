@@ -8,7 +8,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from twisted.internet.defer import Deferred
@@ -95,6 +95,14 @@ class WaitQueue(ABC):
     def ready(self) -> int:
         """How many wait for nothing but a worker."""
         return len(self._waiters) - len(self._parked)
+
+    @property
+    def tickets(self) -> Collection[Ticket]:
+        return self._waiters
+
+    @property
+    def parked(self) -> Collection[Ticket]:
+        return self._parked
 
     def close(self) -> None:
         self._poll.close()

@@ -1,54 +1,134 @@
-from tests.support.case import GatewayCase
+"""The dashboard, in a real browser."""
+
+from selenium.webdriver import ActionChains
+
+from tests.e2e.test_fleet import FleetCase
+from tests.e2e.test_jobs import JobHelpers
+from tests.support.case import GROW, GatewayCase
+from tests.support.customers import ACME, BOLT, clients
+from tests.support.keys import bearer, jwt_settings
+from tests.support.page import PageHelpers
 from tests.support.processes import until
-from tests.support.servers import chromium
-from tests.support.workers import Gate
+from tests.support.workers import Call, Gate
 
-MARKUP = "/<img/src=x/onerror=window.ran=1>"
-BLUE_PIXELS = """
-    return [...document.querySelectorAll(arguments[0])].map((canvas) => {
-      const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-      return data.some((blue, at) => at % 4 === 2 && blue > data[at - 2] + 100);
-    });
-"""
+MARKUP = "<img/src=x/onerror=window.ran=1>"
 
 
-class Dashboard(GatewayCase):
-    def test_in_a_browser_on_a_phone(self):
-        busy, sick = self.worker(gate := Gate()), self.worker()
-        sick.on_probe = lambda call: call.reply(status=401)
-        self.start_pool(busy, sick, admin=self.admin_settings(), shared_password="pw", jobs={})
-        self.post(headers={"X-Request-Id": "long-job", "Prefer": "respond-async"})
-        browser = chromium(self.folder)
-        self.addCleanup(browser.quit)
-        phone = {"width": 375, "height": 700, "deviceScaleFactor": 2, "mobile": True}
-        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
-        origin = f"http://127.0.0.1:{self.admin_port}"
+class Dashboard(PageHelpers, JobHelpers, GatewayCase):
+    def test_signing_in_and_out(self):
+        token = "tö+k&en"
+        self.start_pool(self.worker(), admin={**self.admin_settings(), "token": token})
+        self.open_page("")
+        self.element("#token").send_keys("\u201ccurly\u201d\n")
+        self.shows("#login", "Admin token", "the admin token is wrong")
+        self.element("#token").send_keys(f"{token}\n")
+        self.shows("#problems", "No problem found")
+        self.element("#sign-out").click()
+        self.shows("#login", "Admin token")
+        self.assertNotIn("127.0.0.1", self.browser.page_source)
+        self.browser.get(f"{self.origin}/#token={token}")
+        self.shows("#problems", "No problem found")
+        self.assertEqual(self.browser.current_url, f"{self.origin}/")
 
-        def shows(text):
-            until(lambda: text in browser.find_element("tag name", "body").text, what=text)
+    def test_what_is_wrong_is_on_a_phones_first_screen_and_a_lost_gateway_is_too(self):
+        workers = [self.worker() for _ in range(12)]
+        check = {"interval_seconds": 0.3, "unhealthy_threshold": 1}
+        upstreams = {
+            name: {"workers": [one.url for one in workers[at::3]], "health_check": check}
+            for at, name in enumerate("abc")
+        }
+        routes = [{"prefix": f"/{name}", "upstream": name} for name in upstreams]
+        (dead := workers[-1]).stop()
+        self.start({"upstreams": upstreams, "routes": routes, "admin": self.admin_settings()})
+        self.open_page(width=375)
+        self.shows("#problems", "1 fault", f"c: {dead.url} is down")
+        self.assertTrue(self.on_screen("#problems"))
+        self.assertLessEqual(self.run_script("return document.documentElement.scrollWidth"), 375)
 
-        browser.get(origin)
-        shows("Admin token")
-        browser.find_element("id", "token").send_keys("wrong\n")
-        shows("the admin token is wrong")
-        browser.find_element("id", "token").send_keys("test-admin-token\n")
-        for text in ("1 of 2 workers out", "its password differs", "long-job for", "1 open"):
-            shows(text)
-        refused = self.raw(MARKUP)
-        shows(MARKUP)
-        shows(refused.headers["x-request-id"])
-        self.assertIsNone(browser.execute_script("return window.ran || document.images[0]"))
-        until(lambda: browser.execute_script(BLUE_PIXELS, ".worker canvas") == [True, False], 30)
-        shows("not_found 1")
-        self.assertLessEqual(browser.execute_script("return document.body.scrollWidth"), 375)
+        ActionChains(self.browser, 0).double_click(self.button(f"Drain {dead.url}")).perform()
+        self.shows("#problems", f"{dead.url} is drained and down: ", "refused")
+        self.assertEqual(self.button(f"Resume {dead.url}").accessible_name, f"Resume {dead.url}")
+        self.assertNotIn("is resumed", self.gateway.log)
 
-        browser.find_element("css selector", ".worker button").click()
-        shows("draining")
+        self.gateway.kill()
+        self.button(f"Drain {workers[8].url}").click()
+        self.shows("#banners", f"Draining {workers[8].url} failed", "Not live", " s old")
+        self.assertEqual((self.on_screen("#banners"), self.on_screen("h1")), (True, False))
+
+    def test_who_waits_and_what_happened_all_as_text(self):
+        gpu, quota = self.worker(gate := Gate()), {"quota": {"gpu_seconds_per_day": 500}}
+        self.start_pool(
+            gpu,
+            admin=self.admin_settings(),
+            jobs={},
+            clients=clients(acme=quota),
+            jwt=jwt_settings(self.folder),
+        )
+        self.submit(headers={**ACME, "X-Request-Id": "long-job"})
+        jobs = [self.submit(headers=bearer(sub=MARKUP)) for _ in range(3)]
+        refused = self.raw(f"/{MARKUP}")
+        self.open_page()
+        self.shows("#problems", "Work is queueing: 3 waiting")
+        self.shows("#waiting", f"user:{MARKUP}\tdefault\t3", f"running on {gpu.url}")
+        self.shows("#failures", MARKUP, refused.headers["x-request-id"])
+
+        self.run_script(
+            "getSelection().selectAllChildren(arguments[0])", self.element(".worker code")
+        )
+        before = self.text(".worker")
+        until(lambda: self.text(".worker") != before)
+        self.assertEqual(self.run_script("return String(getSelection())"), "long-job")
+
+        name = jobs[1].removeprefix("/jobs/")[:12]
+        self.confirm(f"Cancel job {name}")
+        self.shows("#banners", f"Job {name} is cancelled")
+        self.assertEqual(self.status(jobs[1], bearer(sub=MARKUP))["status"], "cancelled")
+        self.assertNotRegex(self.browser.page_source, "|".join(job[6:] for job in jobs))
+
         gate.open()
-        shows("1 done")
-        browser.find_element("css selector", ".worker button").click()
-        self.until_health(workers_online=1)
-        loaded = browser.execute_script("return performance.getEntriesByType('resource')")
-        self.assertTrue(all(one["name"].startswith(origin) for one in loaded))
-        errors = [one for one in browser.get_log("browser") if "401" not in one["message"]]
-        self.assertEqual([one for one in errors if one["level"] == "SEVERE"], [])
+        self.shows("#waiting", "Nobody")
+        self.look_up("long-job")
+        self.shows("#found", "200 ok", "202 accepted", "acme", gpu.url, "Attempts", "Wait")
+        self.shows("#upstreams", "computing", "One more GPU would")
+        self.browser.refresh()
+        self.shows("#usage", "acme", "% of 500 s", f"user:{MARKUP}")
+
+        # The first sample is at most five seconds away.
+        self.shows("#failures", "not_found 1")
+        width = "return document.querySelector('#failures path').getBoundingClientRect().width"
+        self.assertGreater(self.run_script(width), 50)
+        self.assertRegex(self.text("#failures .axis"), r"\d\d:\d\d:\d\d")
+        plot = self.element("[data-plot='default Queue length']")
+        self.run_script("arguments[0].scrollIntoView({block: 'center'})", plot)
+        edge = plot.size["width"] // 2 - 3
+        ActionChains(self.browser, 0).move_to_element_with_offset(plot, edge, 0).perform()
+        self.assertRegex(until(lambda: self.text(".tip")), r"\d\d:\d\d:\d\d · \d")
+        self.assertIsNone(self.run_script("return window.ran || document.images[0]"))
+
+
+class Fleet(PageHelpers, FleetCase):
+    def test_one_page_covers_every_instance(self):
+        gpu = self.worker(lambda call: call.reply({}, 422))
+        config = {"jobs": {}, "clients": clients(), "dispatch": {"request_timeout_seconds": 0.5}}
+        other, _ = self.fleet(gpu, **config)
+        other.http.post(GROW, headers={**BOLT, "X-Request-Id": "elsewhere"})
+        gpu.handler = Gate()
+        other.http.post(GROW, headers=BOLT)
+        gpu.handler = Call.reply
+        jobs = [self.submit(headers=ACME, through=one) for one in (other, other, self.gateway)]
+        self.open_page()
+        self.shows("#problems", "No worker takes work: 1 stuck. 3 waiting")
+        self.shows("#waiting", "acme\tdefault\t3")
+        self.look_up("elsewhere")
+        self.shows("#found", "422, the worker's own answer", "bolt")
+
+        self.look_up(jobs[0].removeprefix("/jobs/"))
+        self.shows("#found", "queued")
+        self.confirm(f"Cancel job {jobs[0][6:18]}")
+        self.shows("#found", "cancelled")
+        self.confirm(f"Free the stuck slots of {gpu.url}")
+        self.shows("#banners", "Freed 1 slot")
+        self.assertEqual([self.result(job, ACME).status_code for job in jobs], [409, 200, 200])
+
+        self.redis.kill()
+        self.shows("#problems", "Redis is down")

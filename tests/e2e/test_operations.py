@@ -283,7 +283,8 @@ class AdminApi(GatewayCase):
         self.start_pool(
             worker, admin=self.admin_settings(), shared_password="s3cret-pw", images=images
         )
-        calls = [("GET", path) for path in ("/api/state", "/api/history", "/metrics")]
+        calls = [("GET", f"/api/{name}") for name in ("state", "history", "usage/today")]
+        calls += [("GET", "/metrics"), ("POST", "/api/lookup?id=r")]
         calls += [
             ("POST", f"/api/{name}?worker={worker.url}") for name in ("reload", "drain", "resume")
         ]

@@ -8,6 +8,7 @@ from functools import partial
 from bench.rig import report
 from bench.worker import images_reply
 from tests.support.case import GROW, post_head, read_reply
+from tests.support.keys import Authority
 from tests.support.workers import picture
 
 OFFLOADERS = ("hairproxy", "aiohttp", "nginx", "fastapi")
@@ -32,17 +33,18 @@ def compare(rig, title, unit, names, measure):
     return report(title, rig.interleave({name: partial(measure, name) for name in names}), unit)
 
 
-def images(rig, title, count, size, names):
+def images(rig, title, count, size, names, tls=None):
     image = picture(size)
     rig.worker.load(images_reply(image, count))
 
     def measure(name):
-        with rig.gateway(name) as gateway:
+        with rig.gateway(name, tls=tls) as gateway:
+            url = gateway.url.replace("http", "https") if tls else gateway.url
             if name != "haproxy":
-                rig.checked_urls(gateway.url, image)
+                rig.checked_urls(url, image)
             # Enough time for the slowest to finish many.
             seconds = rig.seconds * (4 if count * size > 15e6 else 1)
-            return rig.uploads(gateway.url, seconds=seconds).rate
+            return rig.uploads(url, seconds=seconds).rate
 
     return compare(rig, title, "req/s", names, measure)
 
@@ -55,14 +57,19 @@ def many_images(rig):
     return images(rig, "many-images", 8, USUAL_BYTES, EVERYONE)
 
 
-def sizes(rig):
-    for count, size in (
-        (1, 200_000),
-        (1, 6_000_000),
-        (1, 20_000_000),
-        (8, 200_000),
-        (8, 6_000_000),
-    ):
+def over_https(rig):
+    """Clients come by HTTPS, and workers are reached without."""
+    tls = Authority(rig.folder).issue("gateway")
+    return images(rig, "over-https", 1, USUAL_BYTES, OFFLOADERS[:3], tls)
+
+
+def small_images(rig):
+    for count in (1, 8):
+        images(rig, f"{count} × 0.2 MB", count, 200_000, OFFLOADERS[:3])
+
+
+def large_images(rig):
+    for count, size in ((1, 6_000_000), (1, 20_000_000), (8, 6_000_000)):
         images(rig, f"{count} × {size / 1e6:g} MB", count, size, OFFLOADERS[:3])
 
 
@@ -129,4 +136,15 @@ def newcomer(rig):
     compare(rig, "newcomer", "ms", ("hairproxy", "haproxy"), measure)
 
 
-WORKLOADS = [one_image, many_images, sizes, round_trip, handoff, download, small, newcomer]
+WORKLOADS = [
+    one_image,
+    many_images,
+    over_https,
+    small_images,
+    large_images,
+    round_trip,
+    handoff,
+    download,
+    small,
+    newcomer,
+]

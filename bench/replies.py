@@ -3,6 +3,8 @@
 import base64
 import gzip
 import json
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -11,7 +13,7 @@ from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from bench.beside_peers import USUAL_BYTES
-from bench.rig import report
+from bench.rig import ALONE, PEERS, report
 from bench.worker import CannedWorker, images_reply
 from tests.support.case import GROW
 from tests.support.keys import Authority
@@ -76,6 +78,16 @@ def presets(rig):
         report(f"presets, {size / 1e6:g} MB", rig.interleave(measures), "req/s")
 
 
+def alone(rig, s3, image):
+    """Uploads a second from the gateway's core, as many at once as the gateway has requests."""
+    settings = s3.settings
+    keys = {"access_key_id": settings["access_key"], "secret_access_key": settings["secret_key"]}
+    options = {"endpoint": s3.url, "client_options": {"allow_http": True}, **keys}
+    command = [*ALONE, sys.executable, PEERS / "obstore_alone.py", settings["bucket"]]
+    command += [json.dumps(options), str(len(image)), str(rig.seconds)]
+    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
 def stores(rig):
     with S3(rig.folder) as s3:
         for size in (USUAL_BYTES, USUAL_BYTES * 10):
@@ -84,6 +96,11 @@ def stores(rig):
             measures = {
                 name: partial(rate, rig, image, images_reply(image), images=one)
                 for name, one in settings.items()
+            }
+            measures = {
+                "S3": measures.pop("S3"),
+                "its client alone": partial(alone, rig, s3, image),
+                **measures,
             }
             report(f"stores, {size / 1e6:g} MB", rig.interleave(measures), "req/s")
 

@@ -47,13 +47,18 @@ class Rig:
         self.service = stack.enter_context(self.small_service())
 
     def small_service(self, tls=None):
-        """nginx, answering 400 bytes. `tls` is a key and a certificate."""
+        return self.canned_service({"/": f'["{"x" * 400}"]'}, tls)
+
+    def canned_service(self, replies, tls=None):
+        """nginx, with a JSON reply for each prefix. `tls` is a key and a certificate."""
         port = free_port()
-        secure = f"ssl; ssl_certificate_key {tls[0]}; ssl_certificate {tls[1]}" if tls else ""
+        places = "".join(
+            f"location {at} {{ return 200 '{body}'; }}" for at, body in replies.items()
+        )
         (path := self.folder / f"small-{port}.conf").write_text(
             f"daemon off; master_process off; pid {path}.pid; error_log stderr; events {{}} "
             "http { access_log off; keepalive_requests 10000000; default_type application/json; "
-            f"server {{ listen 127.0.0.1:{port} {secure}; return 200 '[\"{'x' * 400}\"]'; }} }}"
+            f"server {{ listen 127.0.0.1:{port} {nginx_tls(tls)}; {places} }} }}"
         )
         return Process([program("nginx"), "-c", path], self.folder, port)
 
@@ -92,12 +97,18 @@ class Rig:
     def hairproxy(self, config, **options):
         return self._running(Gateway(config, self.folder, prefix=ALONE, **options))
 
-    def gateway(self, name, slots=8, edge=False):
-        if name == "hairproxy":
-            return self.hairproxy(self.edge_config() if edge else self.pool_config(slots))
+    def gateway(self, name, slots=8, edge=False, tls=None):
+        """With `tls`, a key and a certificate, it listens on HTTPS."""
         port, folder, key = free_port(), self.folder, self.jwt["public_key_file"]
+        if name == "hairproxy":
+            config = self.edge_config() if edge else self.pool_config(slots)
+            if tls:
+                config["listen"] = (
+                    f"ssl:{port}:interface=127.0.0.1:privateKey={tls[0]}:certKey={tls[1]}"
+                )
+            return self.hairproxy(config, port=port)
         values = {"TMP": folder, "OUT": self.images, "PORT": port, "SLOTS": slots}
-        values |= {"SMALL": self.service.port, "WORKER": self.worker.port}
+        values |= {"SMALL": self.service.port, "WORKER": self.worker.port, "TLS": nginx_tls(tls)}
         for file in ("nginx_lua.conf", "haproxy.cfg"):
             text = re.sub(r"@(\w+)@", lambda m: str(values[m[1]]), (PEERS / file).read_text())
             (folder / file).write_text(text)
@@ -118,6 +129,7 @@ class Rig:
                 *upstreams,
                 self.images,
                 key,
+                *(tls or ()),
             ],
             "nginx": [program("nginx"), "-c", folder / "nginx_lua.conf"],
             "haproxy": [program("haproxy"), "-db", "-f", folder / "haproxy.cfg"],
@@ -159,6 +171,11 @@ class Rig:
         """Run each measure once a round. Return each one's results, round by round."""
         rounds = [{name: one() for name, one in measures.items()} for _ in range(self.rounds)]
         return {name: [one[name] for one in rounds] for name in measures}
+
+
+def nginx_tls(tls):
+    """The end of a `listen` line."""
+    return f"ssl; ssl_certificate_key {tls[0]}; ssl_certificate {tls[1]}" if tls else ""
 
 
 def figure(value):

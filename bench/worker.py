@@ -32,7 +32,7 @@ class CannedWorker:
 
     def load(self, body, job_seconds=0, headers=b"Content-Type: application/json"):
         head = b"HTTP/1.1 200 OK\r\n%b\r\nContent-Length: %d\r\n\r\n" % (headers, len(body))
-        self.writes = [head + body]
+        self.writes, self.jobs_done = [head + body], 0
         self.job_seconds, self.gaps, self._idle_since = job_seconds, [], None
 
     def _accept(self, listener):
@@ -51,14 +51,16 @@ class CannedWorker:
                     while (line := stream.readline()).strip():
                         if line.lower().startswith(b"content-length:"):
                             left = int(line[15:])
+                    start = stream.peek()[:64] if 0 < left <= 64 else b""
                     while left and (got := stream.readinto(sink[: min(left, len(sink))])):
                         left -= got
-                    if first.startswith(b"GET /health"):
+                    if first.startswith(b"GET") and b"/health" in first:
                         connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}")
                     else:
-                        self._job(connection)
+                        self.finish_job(connection, start)
 
-    def _job(self, connection):
+    def finish_job(self, connection, body):
+        """`body` is empty unless it is tiny."""
         if self.job_seconds:
             if self._idle_since:
                 self.gaps.append(time.perf_counter() - self._idle_since)
@@ -66,3 +68,4 @@ class CannedWorker:
             self._idle_since = time.perf_counter()
         for data in self.writes:
             connection.sendall(data)
+        self.jobs_done += 1

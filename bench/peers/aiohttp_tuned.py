@@ -1,10 +1,11 @@
 """The fastest plain Python peer: aiohttp on uvloop, with orjson, pybase64 and a token cache.
 
 It only forwards, checks a token and offloads images: no queue, health checks, metrics or log.
-Run: python aiohttp_tuned.py PORT IMAGE_UPSTREAM SMALL_UPSTREAM FOLDER PUBLIC_KEY_PEM
+Run: python aiohttp_tuned.py PORT IMAGE_UPSTREAM SMALL_UPSTREAM FOLDER PUBLIC_KEY_PEM [KEY CERT]
 """
 
 import functools
+import ssl
 import sys
 import uuid
 import warnings
@@ -17,7 +18,7 @@ import uvloop
 from aiohttp import ClientSession, DummyCookieJar, TCPConnector, web
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-PORT, IMAGE_UPSTREAM, SMALL_UPSTREAM, FOLDER, KEY_FILE = sys.argv[1:]
+PORT, IMAGE_UPSTREAM, SMALL_UPSTREAM, FOLDER, KEY_FILE, *TLS_FILES = sys.argv[1:]
 KEY = load_pem_public_key(Path(KEY_FILE).read_bytes())
 SESSION = web.AppKey("session", ClientSession)
 
@@ -78,6 +79,15 @@ app.add_routes(
         web.static("/static/annotations", FOLDER),
     ]
 )
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if TLS_FILES else None
+if tls:
+    tls.load_cert_chain(*reversed(TLS_FILES))
 web.run_app(
-    app, host="127.0.0.1", port=int(PORT), access_log=None, print=None, loop=uvloop.new_event_loop()
+    app,
+    ssl_context=tls,
+    host="127.0.0.1",
+    port=int(PORT),
+    access_log=None,
+    print=None,
+    loop=uvloop.new_event_loop(),
 )

@@ -16,8 +16,10 @@ from hairproxy.spool import Spooled
 # Of a longer value only the start is kept.
 KEPT_BYTES = 4096
 
-# What lies away from the wanted key matters only for its brackets.
-_NO_BRACKETS = re.compile(rb'(?:[^"\[\]{}]+|"[^"\\]{0,200}")*+')
+# What lies away from the wanted key matters only for brackets that stay open. A very long string
+# stops this, since `string_end` is far quicker at those.
+_FLAT = rb'(?>[^"\[\]{}]++|"[^"\\]{0,4096}+(?>\\.[^"\\]{0,4096}+)*+")'
+_BALANCED = re.compile(rb"(?>%b|[\[{]%b*+[\]}])*+" % (_FLAT, _FLAT))
 _NO_SYNTAX = re.compile(rb'[^"\[\]{}:,]*')
 _QUOTE, _COLON, _COMMA, _BRACE, _BRACKET = b'":,{['
 
@@ -70,7 +72,7 @@ class JsonFinder:
                 end, closed = string_end(data, at)
                 self._in_string, end = not closed, end + closed
             else:
-                skipped = (_NO_SYNTAX if on_path else _NO_BRACKETS).match(data, at)
+                skipped = (_NO_SYNTAX if on_path else _BALANCED).match(data, at)
                 assert skipped is not None
                 end, closed = skipped.end(), None
             if on_path and len(self._text) < KEPT_BYTES:

@@ -157,6 +157,7 @@ def late_model(rig):
                     client.sendall(body)
                     assert read_reply(client).status_code == 200
 
+            post("/plain")  # The first of its size pays for fresh memory.
             plain = timed(post, "/plain")
             with watched(rig, gateway) as times:
                 added = timed(post, "/routed") - plain

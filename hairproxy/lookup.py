@@ -4,9 +4,12 @@ If a name is repeated its last value counts, as it does for most servers. A body
 is left for the worker to refuse.
 """
 
+import contextlib
 import json
 import re
 from urllib.parse import quote_plus, unquote_plus
+
+import msgspec
 
 from hairproxy import forms
 from hairproxy.images.syntax import BOM, NotJson, string_end
@@ -36,6 +39,9 @@ async def look_up(name: str, body: Spooled, content_type: bytes, threads: Thread
     finder: JsonFinder | FieldFinder
     # curl and others call JSON a form unless they are told otherwise.
     if piece.removeprefix(BOM).lstrip().startswith(b"{"):
+        if len(piece) < forms.WORTH_A_THREAD:
+            with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
+                return _in_small_json(piece, name.split("."))
         finder = JsonFinder(name.split("."))
     elif kind == b"application/x-www-form-urlencoded":
         finder = FieldFinder(name)
@@ -48,6 +54,16 @@ async def look_up(name: str, body: Spooled, content_type: bytes, threads: Thread
     except NotJson:
         return None
     return finder.value
+
+
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def _in_small_json(text: bytes, path: list[str]) -> str | None:
+    """A parser finds it sooner, which is a tenth of a small chat request's time."""
+    for key in path:
+        text = bytes(_members(text).get(key, b"{}"))
+    return _decoded(text[:KEPT_BYTES])
 
 
 class JsonFinder:

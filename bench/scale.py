@@ -78,23 +78,10 @@ def small_variants(rig):
     (tokens := rig.folder / "tokens").write_text(
         "\n".join(token(sub=str(n)) for n in range(15_000))
     )
-    admin = {
-        "listen": f"tcp:{(port := free_port())}:interface=127.0.0.1",
-        "token": "test-admin-token",
-    }
 
     def rate(config=None, script="", beside=lambda gateway: contextlib.nullcontext()):
         with rig.hairproxy(config or rig.edge_config()) as gateway, beside(gateway):
             return rig.small(gateway.url, script=script).rate
-
-    def dashboard(gateway):
-        def poll():
-            for path in ("state", "history"):
-                rig.http.get(
-                    f"http://127.0.0.1:{port}/api/{path}", headers=ADMIN
-                ).raise_for_status()
-
-        return in_background(poll, 1)
 
     @contextlib.contextmanager
     def idle_connections(gateway):
@@ -109,7 +96,6 @@ def small_variants(rig):
     megabytes = []
     measures = {
         "usual": rate,
-        "dashboard open": partial(rate, {**rig.edge_config(), "admin": admin}, beside=dashboard),
         "1,000 routes": partial(rate, with_routes(rig, 1000)),
         "5,000 idle connections": partial(rate, beside=idle_connections),
         "new token each": partial(rate, script=NEW_TOKEN % tokens),

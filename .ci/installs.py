@@ -24,7 +24,9 @@ def check_serves(port, admin_port, image):
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/v1/hair/grow", b"photo") as reply:
         url = json.load(reply)["data"]["x_url"]
     assert urllib.request.urlopen(url).read() == image
-    assert b"hairproxy" in urllib.request.urlopen(f"http://127.0.0.1:{admin_port}/").read()
+    for file in (ROOT / "hairproxy/admin/page").iterdir():
+        page = f"http://127.0.0.1:{admin_port}/{file.name.removesuffix('index.html')}"
+        assert urllib.request.urlopen(page).read()
 
 
 def check_install(folder, *source):

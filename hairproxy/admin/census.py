@@ -22,6 +22,7 @@ from hairproxy.usage.meter import short
 ROWS_SHOWN = 50
 MODELS_KEPT = 20
 TICKETS_AT_A_TIME = 500
+JOBS_AT_A_TIME = 2000
 
 
 class Waiting(msgspec.Struct, gc=False):
@@ -72,11 +73,7 @@ async def take_census(gateway: Gateway) -> Census:
     census.waiting += await _count(gateway, gateway.forwarder.nowhere, None, Demand())
     census.waiting = most_waiting(census.waiting)
     census.jobs_without_route = len(gateway.forwarder.nowhere)
-    jobs = open_jobs(gateway)
-    running = [one for one in jobs if one.lifecycle.status == "running"]
-    queued = (one for one in jobs if one.lifecycle.status != "running")
-    census.jobs = [_job_row(one) for one in (*running[:ROWS_SHOWN], *islice(queued, ROWS_SHOWN))]
-    census.jobs_running, census.jobs_queued = len(running), len(jobs) - len(running)
+    await _count_jobs(gateway, census)
     states = ((name, circuit.state(now)) for name, circuit in gateway.circuits.items())
     census.breakers = {name: state for name, state in states if state != CLOSED}
     census.troubles = list(_troubles(gateway))
@@ -88,16 +85,28 @@ def most_waiting(rows: list[Waiting]) -> list[Waiting]:
     return heapq.nlargest(ROWS_SHOWN, rows, lambda row: (row.count, row.oldest_seconds))
 
 
-def open_jobs(gateway: Gateway) -> list[OpenJob]:
-    """Those that clients know of, and that have not ended."""
-    jobs = gateway.jobs.runner.open.values() if gateway.jobs else ()
-    steps = (Step.QUEUED, Step.OFFERED, Step.RUNNING)
-    return [one for one in jobs if one.lifecycle.step in steps]
+def jobs_in_hand(gateway: Gateway) -> list[OpenJob]:
+    return list(gateway.jobs.runner.open.values()) if gateway.jobs else []
+
+
+def is_open(job: OpenJob) -> bool:
+    """Whether its client knows of it, and it has not ended."""
+    return job.lifecycle.step in (Step.QUEUED, Step.OFFERED, Step.RUNNING)
 
 
 def job_age(job: OpenJob) -> float:
     """Since it was accepted, which may have been before a restart."""
     return max(time.time() - job.lifecycle.record.created, 0)
+
+
+async def _count_jobs(gateway: Gateway, census: Census) -> None:
+    jobs, running = jobs_in_hand(gateway), []
+    async for some in paced(gateway.reactor, jobs, JOBS_AT_A_TIME):
+        running += [one for one in some if one.lifecycle.status == "running"]
+    census.jobs_running, census.jobs_queued = len(running), len(jobs) - len(running)
+    queued = (one for one in jobs if one.lifecycle.status != "running")
+    for kind in (running, queued):
+        census.jobs += map(_job_row, islice(filter(is_open, kind), ROWS_SHOWN))
 
 
 async def _count(

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from hairproxy.admin.census import job_age, open_jobs
+from hairproxy.admin.census import is_open, job_age, jobs_in_hand
 from hairproxy.admin.inquiry import Inquiry, paced
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange
@@ -87,8 +87,9 @@ class Finder:
     def _in_hand(self, text: str) -> Iterator[Found]:
         gateway, start = self._gateway, job_start(text)
         now, is_job = gateway.reactor.seconds(), False
-        for job in open_jobs(gateway):
-            if job.exchange.request.id == text or (start and job.id.startswith(start)):
+        for job in jobs_in_hand(gateway):
+            wanted = job.exchange.request.id == text or (start and job.id.startswith(start))
+            if wanted and is_open(job):
                 status, is_job = job.lifecycle.status, True
                 found = _unfinished(job.exchange, status, job_age(job))
                 found.job, found.job_id = status, job.id[:JOB_NAME_LENGTH]
@@ -124,7 +125,7 @@ class Finder:
             job_id=job.id[:JOB_NAME_LENGTH],
             job=job.status,
             status=job.result.status if job.result else None,
-            caller=msgspec.structs.replace(job.request, user=job.user).account,
+            caller=replace(job.request, user=job.user).account,
             upstream=job.upstream,
         )
         if job.finished:
@@ -150,8 +151,8 @@ class Finder:
         return name
 
     async def _cancel_here(self, name: str) -> _Cancelled:
-        job = next((one for one in open_jobs(self._gateway) if one.id.startswith(name)), None)
-        if job is None or self._gateway.jobs is None:
+        job = next((one for one in jobs_in_hand(self._gateway) if one.id.startswith(name)), None)
+        if job is None or not is_open(job) or self._gateway.jobs is None:
             return _Cancelled()
         try:
             await self._gateway.jobs.cancel(job.exchange, job.lifecycle.record)

@@ -57,7 +57,7 @@ class Overview:
             "waiting": _waiting(parts),
             "breakers": {name: circuit.state(now) for name, circuit in gateway.circuits.items()},
             "storage": _storage(gateway),
-            "jobs": gateway.jobs and _own_jobs(gateway),
+            "jobs": gateway.jobs and _own_jobs(gateway, parts[0]),
             "open_jobs": gateway.jobs and _open_jobs(parts),
             "failures": _failures(parts),
         }
@@ -177,11 +177,8 @@ def _open_jobs(parts: list[Census]) -> dict[str, object]:
     }
 
 
-def _own_jobs(gateway: Gateway) -> dict[str, int]:
-    assert gateway.jobs is not None
-    jobs = gateway.jobs.runner.open.values()
-    running = [one.lifecycle.status for one in jobs].count("running")
-    return {"queued": len(jobs) - running, "running": running, **gateway.recorder.jobs_ended}
+def _own_jobs(gateway: Gateway, own: Census) -> dict[str, int]:
+    return {"queued": own.jobs_queued, "running": own.jobs_running, **gateway.recorder.jobs_ended}
 
 
 def _failures(parts: list[Census]) -> list[FailedRequest]:

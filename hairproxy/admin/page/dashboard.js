@@ -3,7 +3,7 @@
 import { act, isAction } from "./actions.js";
 import { button, byId, make, show } from "./dom.js";
 import { failures } from "./failures.js";
-import { clock } from "./format.js";
+import { clock, sum } from "./format.js";
 import { lookUp } from "./lookup.js";
 import { point } from "./plots.js";
 import { call, session, signedIn, signIn, signInFromLink, signOut } from "./session.js";
@@ -15,12 +15,20 @@ import { waiting } from "./waiting.js";
 const STATE_MS = 1000;
 const HISTORY_MS = 5000;
 const USAGE_MS = 10000;
-const STALE_MS = 4000;
+// How late an answer may be before the page says that it is not live.
+const LATE_MS = 3000;
 const NOTICE_MS = 5000;
 
 // All that the page knows. A sign-in or a sign-out starts it afresh.
 const blank = () => ({ began: Date.now(), pastAt: 0, usageAt: 0, asked: 0, shown: 0, expanded: new Set() });
 let known = blank();
+
+// A long queue and many workers cost the gateway more to describe, so it is asked less often.
+function pause() {
+  const { queue, upstreams = [] } = known.state ?? {};
+  const cost = (queue?.length ?? 0) / 3000 + sum(upstreams.map((one) => one.workers.length)) / 500;
+  return STATE_MS * Math.min(Math.max(cost, 1), 10);
+}
 
 async function refresh() {
   const into = known;
@@ -64,7 +72,7 @@ function draw() {
 function drawBanners() {
   const { state, stateAt, trouble, notice } = known;
   const age = Date.now() - (stateAt ?? known.began);
-  const stale = signedIn() && (Boolean(trouble) || age > STALE_MS);
+  const stale = signedIn() && (Boolean(trouble) || age > pause() + LATE_MS);
   const noticed = notice && (notice.level !== "good" || Date.now() - notice.at < NOTICE_MS);
   show(
     byId("banners"),
@@ -115,7 +123,7 @@ async function poll() {
   try {
     if (signedIn() && !document.hidden) await refresh();
   } finally {
-    setTimeout(poll, STATE_MS);
+    setTimeout(poll, pause());
   }
 }
 

@@ -42,12 +42,12 @@ function described(found) {
     Wait: millis(found.queue_wait_ms),
     [found.time ? "Duration" : "So far"]: millis(found.duration_ms),
     Trace: found.trace_id,
+    Detail: found.detail,
   };
   const known = Object.entries(facts).filter(([, value]) => value !== null);
   return make(
     "div.found",
     make("p", make(`b.${level}`, text), found.path ? `${found.method} ${found.path}` : found.route),
-    found.detail && make("p", found.detail),
     make("dl", known.map(([name, value]) => make("div", make("dt", name), make("dd", value)))),
     found.job_id && !found.time && button("Cancel", "cancel", found.job_id, `Cancel job ${found.job_id}`),
   );

@@ -57,7 +57,7 @@ function workerRow(worker, plot) {
     "div.worker", { "data-key": url },
     make(
       "div",
-      make(`b.${condition === "busy" ? "busy" : level}`, condition), make("span", url),
+      make(`b.${condition === "busy" ? "busy" : level}`, condition), make("span.url", url),
       make("div.notes.quiet", make("span", notes), jobs),
     ),
     plot,

@@ -2,6 +2,7 @@
 
 import json
 
+from tests.e2e.test_fleet import FleetCase
 from tests.e2e.test_jobs import JobHelpers
 from tests.support.case import GatewayCase
 from tests.support.customers import ACME, BOLT, clients, works
@@ -60,6 +61,19 @@ class Verdicts(AdminCase):
         self.assertEqual(upstream["workers"][0]["condition"], "idle")
         self.assertEqual(upstream["verdict"]["level"], "warn")
 
+    def test_an_empty_pool_is_well_until_it_turns_a_request_away(self):
+        upstream = {
+            "join": {"token": "a-join-token-0123"},
+            "dispatch": {"per_worker_concurrency": 1},
+        }
+        routes = [{"prefix": "/", "upstream": "gpu"}]
+        self.start(
+            {"upstreams": {"gpu": upstream}, "routes": routes, "admin": self.admin_settings()}
+        )
+        self.assertEqual(self.state()["problems"], [])
+        self.post()
+        self.assertIn("no worker has joined", self.state()["problems"][0]["text"])
+
     def test_jobs_that_a_quota_holds_back_wait_for_no_gpu(self):
         gpu, quota = self.worker(gate := Gate(works(0.2))), {"quota": {"gpu_seconds_per_day": 0.1}}
         self.start_pool(gpu, admin=self.admin_settings(), jobs={}, clients=clients(bolt=quota))
@@ -71,6 +85,17 @@ class Verdicts(AdminCase):
         self.assertEqual((state["problems"], state["waiting"][0]["caller"]), ([], "bolt"))
         (today,) = self.admin("GET", "/api/usage/today").json()["callers"]
         self.assertEqual((today["caller"], today["gpu_seconds_per_day"]), ("bolt", 0.1))
+
+
+class Fleet(FleetCase, AdminCase):
+    def test_a_silent_instance_is_owned_up_to_and_a_new_one_knows_the_drains(self):
+        other, own = self.fleet(gpu := self.worker())
+        self.command("drain", gpu.url)
+        other.kill()
+        self.assertIn("1 instance did not answer", json.dumps(self.state()["problems"]))
+        own.kill()
+        self.start_edge(gpu, redis=self.redis.url)
+        self.assertEqual((self.post().status_code, gpu.calls), (503, []))
 
 
 class LookingUp(AdminCase):

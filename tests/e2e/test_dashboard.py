@@ -1,7 +1,12 @@
 """The dashboard, in a real browser."""
 
+import sqlite3
+import time
+from contextlib import closing
+
 from selenium.webdriver import ActionChains
 
+from hairproxy.usage.rows import day_of
 from tests.e2e.test_fleet import FleetCase
 from tests.e2e.test_jobs import JobHelpers
 from tests.support.case import GROW, GatewayCase
@@ -90,8 +95,11 @@ class Dashboard(PageHelpers, JobHelpers, GatewayCase):
         self.look_up("long-job")
         self.shows("#found", "200 ok", "202 accepted", "acme", gpu.url, "Attempts", "Wait")
         self.shows("#upstreams", "computing", "One more GPU would")
+        with closing(sqlite3.connect(self.folder / "state" / "usage.sqlite3")) as db, db:
+            row = day_of(time.time()) - 2, "bolt", GROW, 7, 1234, 0
+            db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?)", row)
         self.browser.refresh()
-        self.shows("#usage", "acme", "% of 500 s", f"user:{MARKUP}")
+        self.shows("#usage", "acme", "% of 500 s", f"user:{MARKUP}", "bolt", "1,234 s\n7 requests")
 
         # The first sample is at most five seconds away.
         self.shows("#failures", "not_found 1")

@@ -162,6 +162,12 @@ class OnSqlite(Contract, WebhookCase):
         assert_refused("sends no webhooks")
         self.assertEqual(self.gpu.calls + self.receiver.calls, [])
 
+    def test_a_strangers_host_header_does_not_decide_where_its_links_point(self):
+        self.begin()
+        self.ask(picture(), headers={"Host": "other.example", "X-Forwarded-For": "192.0.2.1"})
+        link = verified(self.received())["data"]["result"]["data"]["x_url"]
+        self.assertRegex(link, r"\A/static/annotations/")
+
     def test_where_no_job_is_made_the_header_is_the_upstreams_own(self):
         worker = self.worker()
         capped = {"workers": [worker.url], "dispatch": {"per_worker_concurrency": 1}}

@@ -17,10 +17,12 @@ from hairproxy.jobs.webhooks.address import digest
 from hairproxy.streams import TooLong, as_stream, read_all
 
 MAX_RESULT_BYTES = 64 * KIB
+_THIS_MACHINE = ("127.0.0.1", "::1")
 
 
 async def body_of(job: Job, jobs: JobApi, links: Links) -> bytes:
-    origin = job.request.origin
+    # A stranger's Host header must not decide where the links in a signed message point.
+    origin = job.request.origin if job.request.client in _THIS_MACHINE else b""
     data: dict[str, object] = {"id": job.id, "status": job.status}
     if job.result is None:
         data["result"] = None

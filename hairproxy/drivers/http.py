@@ -1,5 +1,6 @@
 """Workers that answer an HTTP request when its job is done."""
 
+import re
 import time
 from collections.abc import Awaitable
 
@@ -12,7 +13,7 @@ from hairproxy.drivers.headers import Translation, retry_after
 from hairproxy.drivers.run import RunFailed, RunListener, Trouble
 from hairproxy.drivers.workercall import WorkerCall, as_run_failure
 from hairproxy.errors import Cause, GatewayError
-from hairproxy.exchange import Answer, Exchange, Reply
+from hairproxy.exchange import Answer, Exchange, Reply, Request
 from hairproxy.headers import Fields
 from hairproxy.http.body import ReplyBody
 from hairproxy.http.call import Response
@@ -29,6 +30,8 @@ SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS", b"TRACE")
 BUSY_ANSWER_SECONDS = 0.25
 # A store that keeps a reply waiting for this long no longer keeps the worker.
 STORE_PATIENCE_SECONDS = 0.5
+# Servers stop a text between two tokens, but seldom stop one of these.
+_MEDIA_CALL = re.compile(rb"/(?:images|audio|videos)(?:/|$)")
 
 
 class HttpDriver:
@@ -50,6 +53,11 @@ class HttpDriver:
         self.capped = access.settings.capped
         self.has_gpus = access.settings.has_gpus
         self.dispatch = access.settings.dispatch
+
+    def runs_on(self, request: Request) -> bool:
+        """Whether the worker goes on computing once its connection is closed."""
+        media = self.access.settings.kind == "openai" and _MEDIA_CALL.search(request.path)
+        return bool(media) or self.dispatch.on_disconnect == "finish"
 
     async def locate(self, exchange: Exchange, workers: list[Worker]) -> Worker | None:
         return None  # The answer went with the connection.
@@ -101,7 +109,7 @@ class _Run:
         self._clock = clock = driver.access.agent.reactor
         timeout = driver.dispatch.request_timeout_seconds
         self._finish_by = clock.seconds() + timeout
-        runs_on = driver.dispatch.on_disconnect == "finish" and not exchange.websocket
+        runs_on = driver.runs_on(exchange.request) and not exchange.websocket
         self._call = WorkerCall(
             clock, driver.access.relay, timeout, runs_on, driver.has_gpus, listener
         )

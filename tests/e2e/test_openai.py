@@ -4,7 +4,7 @@ import json
 
 import httpx
 
-from tests.support.case import GatewayCase
+from tests.support.case import GatewayCase, post_head
 from tests.support.llama import Llama
 from tests.support.processes import until
 from tests.support.sdks import openai_client
@@ -135,3 +135,12 @@ class OnStandIns(OpenAiCase):
         self.post_later(b'{"model": "a"}', "/v1/completions")
         self.until_health(workers_busy=1)
         self.assertEqual([one.id for one in self.client.models.list()], ["a"])
+
+    def test_an_image_keeps_its_slot_when_its_client_leaves(self):
+        server = self.server("a", handler=(gate := Gate()))
+        self.begin([{"url": server.url, "slots": 1}])
+        with self.connect(post_head(2, "/v1/images/generations") + b"{}"):
+            until(lambda: server.running)
+        second = self.queue(b"{}", path="/v1/images/generations")
+        gate.open()
+        self.assertEqual((second.result().status_code, server.peak), (200, 1))

@@ -35,7 +35,7 @@ from hairproxy.spool import Spool
 from hairproxy.stages.auth import authenticate, take_key, token_from_query
 from hairproxy.stages.body import receive_body
 from hairproxy.stages.breaker import Circuit, break_circuit
-from hairproxy.stages.jobs import take_jobs
+from hairproxy.stages.jobs import take_jobs, without_jobs
 from hairproxy.stages.model import name_model
 from hairproxy.stages.openai import list_models
 from hairproxy.stages.quota import admit_work
@@ -82,9 +82,10 @@ class Pipeline:
         handler: Handler = self.forwarder.forward
         if circuit := self.circuits.get(route.upstream):
             handler = break_circuit(circuit, self.clock, handler)
-        under_quota = self._has_quotas and pool.has_gpus and route.slot
         if self.jobs is not None and pool.capped:
             handler = take_jobs(self.jobs, self.threads, handler)
+        elif pool.capped and route.slot:
+            handler = without_jobs(handler)
         if route.model_from:
             handler = name_model(route.model_from.strip(), self.threads, handler)
         if pool.settings.kind == "openai":
@@ -94,7 +95,7 @@ class Pipeline:
             handler = self._comfyui_handler(route, stripped, handler)
         limit = config.max_body_bytes if route.max_body_bytes is None else route.max_body_bytes
         handler = receive_body(self.uploads, limit, handler)
-        if under_quota:
+        if self._has_quotas and pool.has_gpus and route.slot:
             handler = self._admitting(route, stripped, handler)
         handler = self._limited(route, "user", handler)
         if config.guarded and route.public is not True:

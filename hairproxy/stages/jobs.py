@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable
 
+from msgspec.structs import replace
+
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Handler, Reply
 from hairproxy.jobs import prefer
@@ -43,5 +45,17 @@ def take_jobs(jobs: JobApi, threads: Threads, following: Handler) -> Handler:
         if exchange.websocket or not (preference.respond_async or key):
             return following(exchange)
         return take(exchange, preference, key)
+
+    return stage
+
+
+def without_jobs(following: Handler) -> Handler:
+    """Nothing is answered early, or a worker would seem free while it computes."""
+
+    def stage(exchange: Exchange) -> Awaitable[Reply]:
+        if b"prefer" in exchange.fields and prefer.parse(exchange).respond_async:
+            headers = prefer.without_ours(exchange.request.headers)
+            exchange.request = replace(exchange.request, headers=headers)
+        return following(exchange)
 
     return stage

@@ -34,6 +34,9 @@ class Balancer(WaitQueue):
         rested = self._rested(workers)
         if len(rested) < 2:
             return rested[0] if rested else None
+        if not ticket.needs_slot and self._roster.settings.capped:
+            # A control call is about its caller's work, if there is any.
+            rested = [one for one in rested if _works_for(one, ticket.client)] or rested
         # Generations differ so much in length that turns would heap them on one worker.
         by_load = self._roster.settings.has_gpus
         return min(rested, key=lambda one: (by_load and len(one.leases), one.last_turn))
@@ -43,3 +46,7 @@ class Balancer(WaitQueue):
         lease.needs_slot, worker.last_turn = ticket.needs_slot, next(_turns)
         worker.take(lease)
         return lease
+
+
+def _works_for(worker: Worker, client: str) -> bool:
+    return any(lease.client == client for lease in worker.slots.leases)

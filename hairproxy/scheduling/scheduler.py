@@ -164,6 +164,7 @@ class Scheduler(WaitQueue):
         route, now = ticket.route, self._clock.seconds()
         lease = Lease(ticket.request_id, route, now, self.estimate(route), ticket.models)
         lease.previous, lease.took, ticket.took = worker.slots.loaded, ticket.took, None
+        lease.client = ticket.client
         if (usual := self.usual_seconds(route, ticket.models)) is not None:
             lease.warm_seconds = usual
             lease.usual_seconds = usual + lease.switched * self.costs.seconds

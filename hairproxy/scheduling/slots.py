@@ -23,6 +23,7 @@ class Lease:
     # Why it is stuck: nobody waits for the job any more, but the worker may still be at it.
     stuck: str | None = None
 
+    client: str | None = None
     # False for a call that is no work for a GPU.
     needs_slot = True
     # What the worker had loaded before, and how long such a job takes without and with any load.

@@ -104,6 +104,27 @@ class WorkerObjects(GatewayCase):
         self.assertEqual(self.post(path="/stop").status_code, 200)
         self.assertEqual(self.health()["queue_length"], 1)
 
+    def test_a_control_call_goes_to_the_worker_that_has_its_callers_request(self):
+        gate = Gate()
+        self.addCleanup(gate.open)
+
+        def answer(call):
+            return call.reply({}) if call.target == "/stop" else gate(call)
+
+        workers = self.worker(answer), self.worker(answer)
+        self.start_pool(*workers, routes=[{"path": "/stop", "slot": False}])
+        self.until_health(workers_online=2)
+        self.post_later()
+        until(lambda: any(one.calls for one in workers))
+        for _ in range(3):
+            self.post(path="/stop")
+        self.assertEqual(sorted(len(one.calls) for one in workers), [0, 4])
+
+    def test_without_jobs_a_pools_worker_is_still_not_asked_to_answer_early(self):
+        self.start_pool(worker := self.worker())
+        self.post(headers={"Prefer": "respond-async, return=minimal"})
+        self.assertEqual(worker.calls[0].headers["prefer"], "return=minimal")
+
     def test_a_sticky_clients_control_calls_go_where_its_work_does(self):
         workers = [self.worker() for _ in range(3)]
         routes = [{"path": "/progress", "slot": False}]

@@ -1,6 +1,7 @@
 """The manual's configs load, and its links lead somewhere."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -44,7 +45,7 @@ def is_json(block):
 def anchors(page):
     """As GitHub makes them from the headings."""
     found, blocks = [], PAGES[page]
-    for opening, title in zip(blocks, blocks[1:], strict=False):
+    for opening, title in itertools.pairwise(blocks):
         if opening.type == "heading_open":
             text = "".join(one.content for one in title.children)
             found.append(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-"))

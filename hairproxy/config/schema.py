@@ -124,7 +124,7 @@ class Upstream(Section, frozen=True):
     def breaker_settings(self) -> Breaker | None:
         if isinstance(self.breaker, Breaker):
             return self.breaker
-        wanted = not self.capped if self.breaker is None else self.breaker
+        wanted = not self.has_gpus if self.breaker is None else self.breaker
         return Breaker() if wanted else None
 
 

@@ -100,6 +100,14 @@ class OnStandIns(OpenAiCase):
         self.assertEqual(self.refusal(self.chat, "b"), ("InternalServerError", "no_worker"))
         self.assertEqual([one.id for one in self.client.models.list()], ["a"])
 
+    def test_one_models_failures_shut_out_no_other(self):
+        failing = self.server("b", handler=lambda call: call.reply({}, 500))
+        self.begin([self.server("a").url, failing.url])
+        statuses = [
+            self.post(b'{"model": "%c"}' % one, "/v1/x").status_code for one in b"b" * 12 + b"a"
+        ]
+        self.assertEqual(statuses, [500] * 12 + [200])
+
     def test_a_model_that_a_server_gains_is_learnt(self):
         self.begin([(server := self.server()).url], health_check={"interval_seconds": 0.05})
         server.names = ["org/new"]

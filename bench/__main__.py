@@ -7,13 +7,13 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from bench import beside_peers, chart, chat, features, gpu_time, replies, scale, variants
+from bench import beside_peers, chart, chat, dashboard, features, gpu_time, replies, scale, variants
 from bench.rig import Rig
 
 NEEDS = "apt-get install wrk haproxy nginx-light libnginx-mod-http-lua lua-cjson redis-server"
 WORKLOADS = {
     one.__name__.replace("_", "-"): one
-    for module in (gpu_time, beside_peers, chat, replies, variants, features, scale)
+    for module in (gpu_time, beside_peers, chat, replies, variants, features, scale, dashboard)
     for one in module.WORKLOADS
 }
 

@@ -1,6 +1,7 @@
 """What an open dashboard costs the gateway."""
 
 import contextlib
+import gc
 import itertools
 import time
 from functools import partial
@@ -51,6 +52,7 @@ def dashboard(rig):
 def dashboard_refresh(rig):
     """The CPU of a second's calls, and the slowest request beside them."""
     page, cpu, slowest = Page(rig), {}, {}
+    gc.freeze()  # Or this process's own collections would pass for the gateway's stalls.
     for name, workers, jobs in (
         ("12 workers:", 12, 0),
         ("1,000 workers:", 1000, 0),

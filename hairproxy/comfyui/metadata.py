@@ -1,20 +1,31 @@
 """Takes the workflow out of a file as it is copied.
 
 ComfyUI writes it wherever a format has room for notes. Where a format holds sizes or offsets, the
-notes are overwritten with padding, so that nothing moves. Other formats are copied as they are.
+notes are overwritten with padding, so that nothing moves. Other formats are copied as they are,
+unless the workflow shows in them.
 """
 
 import math
+import re
 import zlib
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
 from hairproxy.comfyui.workerapi import as_object, decode_object
+from hairproxy.drivers.run import Rejected
+from hairproxy.errors import Cause
 from hairproxy.streams import require_within
 
-GLTF_JSON_BYTES = 16 << 20
+# The most that is held in memory of one file.
+TEXT_BYTES = 16 << 20
 
+# Each node of a graph has it, however the JSON is quoted.
+_GRAPH_SIGN = b"class_type"
+# It goes by the lines of the indented JSON, since a client's text in there may hold "]]>".
+_SVG_NOTE = re.compile(
+    rb"<metadata>\s*+<!\[CDATA\[\s*+\{(?:\r?\n  [^\n]*+)++(?:\n\}\s*+\]\]>\s*+</metadata>)?"
+)
 _PNG_NOTES = (b"tEXt", b"zTXt", b"iTXt", b"eXIf", b"comf")
 _WEBP_NOTE_FLAGS = 0x0C
 _JPEG_NOTES, _JPEG_SCAN = (0xE1, 0xFE), 0xDA
@@ -195,7 +206,7 @@ async def _matroska(copy: Copy) -> None:
 async def _glb(copy: Copy) -> None:
     if head := await copy.header(20):
         size = int.from_bytes(head[12:16], "little")
-        require_within(size, GLTF_JSON_BYTES)
+        require_within(size, TEXT_BYTES)
         text = await copy.take(size)
         if (document := decode_object(text)) is not None:
             asset = as_object(document.get("asset"))
@@ -204,6 +215,21 @@ async def _glb(copy: Copy) -> None:
         copy.write(head + text)
 
 
+async def _safetensors(copy: Copy) -> None:
+    if head := await copy.header(8):
+        size = int.from_bytes(head, "little")
+        text = await copy.take(size if size <= TEXT_BYTES else 0)
+        if (document := decode_object(text)) and document.pop("__metadata__", None):
+            text = msgspec.json.encode(document).ljust(size)
+        copy.write(head + text)
+
+
+async def _svg(copy: Copy) -> None:
+    copy.write(_SVG_NOTE.sub(b"", await copy.take(TEXT_BYTES)))
+
+
+# These have no signature, so they go by the name that the worker gave.
+_BY_NAME = {"svg": _svg, **dict.fromkeys(("latent", "safetensors", "sft"), _safetensors)}
 _STRIPPERS = {
     "png": _png,
     "jpg": _jpeg,
@@ -217,7 +243,23 @@ _STRIPPERS = {
 }
 
 
-async def copy_without_notes(copy: Copy, extension: str) -> None:
-    if strip := _STRIPPERS.get(extension):
+def _refusing_graphs(write: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    tail, size = b"", len(_GRAPH_SIGN)
+
+    def checked(piece: bytes) -> None:
+        nonlocal tail
+        if _GRAPH_SIGN in piece or _GRAPH_SIGN in tail + piece[:size]:
+            message = "an output holds the workflow; its worker needs --disable-metadata"
+            raise Rejected(Cause.PROMPT_FAILED, message)
+        tail = (tail + piece[-size:])[-size:]
+        write(piece)
+
+    return checked
+
+
+async def copy_without_notes(copy: Copy, extension: str, filename: str = "") -> None:
+    """`extension` is what the first bytes say, and `filename` what the worker calls the file."""
+    copy.write = _refusing_graphs(copy.write)
+    if strip := _BY_NAME.get(filename.rpartition(".")[2].lower()) or _STRIPPERS.get(extension):
         await strip(copy)
     await copy.keep()

@@ -72,7 +72,7 @@ class Copier:
             image = self._batch.new_image(head)
             copy = Copy(lambda: self._read(source), image.add)
             if self._secret:
-                await copy_without_notes(copy, image.name.rpartition(".")[2])
+                await copy_without_notes(copy, image.name.rpartition(".")[2], file.filename)
             else:
                 await copy.keep()
             if not image.size:

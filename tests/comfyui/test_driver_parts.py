@@ -1,5 +1,6 @@
 """The parts of the ComfyUI driver that need no socket."""
 
+import functools
 import io
 import json
 import struct
@@ -29,10 +30,11 @@ def box(kind, content):
 
 
 class Metadata(SynchronousTestCase):
-    def stripped(self, content, extension, piece=3):
+    def stripped(self, content, extension, piece=3, filename=""):
         source, written = Whole(content), []
         copy = Copy(lambda: source.read(piece), written.append)
-        self.successResultOf(Deferred.fromCoroutine(copy_without_notes(copy, extension)))
+        work = Deferred.fromCoroutine(copy_without_notes(copy, extension, filename))
+        self.successResultOf(work)
         return b"".join(written)
 
     def pictures(self):
@@ -108,6 +110,25 @@ class Metadata(SynchronousTestCase):
         head = b"glTF" + struct.pack("<III", 2, 0, len(text)) + b"JSON"
         expected = head + b'{"asset":{"version":"2.0"}}'.ljust(len(text)) + b"mesh"
         self.assertEqual(self.stripped(head + text + b"mesh", "glb"), expected)
+
+    def test_a_latent_keeps_its_tensors_in_place(self):
+        text = json.dumps({"__metadata__": {"prompt": "p"}, "t": {"shape": [1]}}).encode()
+        head = len(text).to_bytes(8, "little")
+        expected = head + b'{"t":{"shape":[1]}}'.ljust(len(text)) + b"data"
+        self.assertEqual(self.stripped(head + text + b"data", "bin", 3, "a.latent"), expected)
+
+    def test_an_svg_loses_each_note_whatever_a_client_wrote_in_it(self):
+        graph = {"1": node("Draw", text="\n}\n]]></metadata>"), "2": node("Secret")}
+        note = f"<metadata>\n <![CDATA[\n {json.dumps(graph, indent=2)}\n ]]>\n </metadata>"
+        for newline in ("\n", "\r\n"):
+            content = f"<svg>{note}<svg>{note}</svg></svg>".replace("\n", newline).encode()
+            self.assertEqual(self.stripped(content, "bin", 3, "a.svg"), b"<svg><svg></svg></svg>")
+
+    def test_another_format_is_refused_if_the_workflow_shows_in_it(self):
+        for piece in (3, 1000):
+            source = Whole(b"GIF89a" + json.dumps({"1": plain()}).encode())
+            copy = Copy(functools.partial(source.read, piece), len)
+            self.failureResultOf(Deferred.fromCoroutine(copy_without_notes(copy, "gif")), Rejected)
 
 
 class Verdicts(SynchronousTestCase):

@@ -129,6 +129,7 @@ class Run:
 
     async def _execute(self) -> Json:
         manifest = self._manifest
+        await self._link.counts.check(self._api, manifest)
         prompt, answer = await self._submit(await self._staged())
         if verdicts.faults_an_upload(answer, manifest):
             # The worker's folder may have been emptied. What it took of the prompt must not run.

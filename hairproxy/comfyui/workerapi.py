@@ -111,6 +111,9 @@ class WorkerApi:
         items = as_list(queue.get("queue_running")) + as_list(queue.get("queue_pending"))
         return {str(item[1]): as_object(item[3]) for item in items if len(as_list(item)) > 3}
 
+    async def node_type(self, class_type: str) -> Json:
+        return await self._get(f"/object_info/{quote(class_type, '')}")
+
     async def history(self, prompt_id: str) -> Json | None:
         entry = (await self._get(f"/history/{prompt_id}")).get(prompt_id)
         return None if entry is None else as_object(entry)

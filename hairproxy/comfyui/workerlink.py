@@ -6,6 +6,7 @@ from enum import IntEnum
 
 from twisted.internet.defer import Deferred
 
+from hairproxy.comfyui.counts import Counts
 from hairproxy.comfyui.staging import Uploads
 from hairproxy.comfyui.workerapi import WorkerApi, as_object
 from hairproxy.comfyui.workersocket import WorkerSocket
@@ -41,6 +42,7 @@ class WorkerLink:
         # The id is this process's own, or the instances of a fleet would take each other's news.
         self.socket = WorkerSocket(api, os.urandom(16).hex())
         self.uploads = Uploads(api.clock)
+        self.counts = Counts()
         self._survey: dict[str, Found] = {}
 
     async def find(self, prompt_id: str, since: float) -> Found:

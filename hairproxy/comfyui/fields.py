@@ -27,6 +27,11 @@ _MEASURE_NODE = re.compile(r"float|percent", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][+-]?\d{1,3})?", re.ASCII)
 _PLAIN_NAME = re.compile(r"\w(?:[\w -]{0,48}\w)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# A text encoder opens the file that the next word names, even after a space.
+_EMBEDDING = re.compile(r"embedding(?=:(\s*+)(\S{0,255}))", re.IGNORECASE)
+_WEIGHT = re.compile(r":[\d.]+\Z")
+_STARTS_A_NAME = re.compile(r"[^\W\d]|\.*[/\\]")
+MOST_EMBEDDINGS = 1000
 _BOOLEANS = {
     **dict.fromkeys(("true", "1", "on", "yes"), True),
     **dict.fromkeys(("false", "0", "off", "no"), False),
@@ -95,7 +100,31 @@ def typed(name: str, target: Target, given: object) -> Value:
         raise bad_field(name, f"takes {target.kind.value}")
     if target.kind is Kind.TEXT and names_a_file(target.class_type, target.input, str(value)):
         raise bad_field(name, "must not name a file")
+    if target.kind is Kind.TEXT:
+        return _without_embeddings(name, str(target.saved), str(value))
     return value
+
+
+def _embedding_name(found: re.Match[str]) -> str:
+    return _WEIGHT.sub("", found[2].rstrip("),"))
+
+
+def _without_embeddings(name: str, saved: str, text: str) -> str:
+    """Only those of the saved text may load. In prose, a space before the colon disarms it."""
+    allowed = {_embedding_name(found) for found in _EMBEDDING.finditer(saved)}
+
+    def disarmed(found: re.Match[str]) -> str:
+        if _embedding_name(found) in allowed:
+            return found[0]
+        starts_a_word = text[found.start() - 1 : found.start()] in " \n()"
+        if starts_a_word and not found[1] and _STARTS_A_NAME.match(found[2]):
+            raise bad_field(name, "must not name an embedding")
+        return found[0] + " "
+
+    safe, count = _EMBEDDING.subn(disarmed, text, MOST_EMBEDDINGS)
+    if count == MOST_EMBEDDINGS:
+        raise bad_field(name, 'has "embedding:" too often')
+    return safe
 
 
 def _from_text(target: Target, text: str) -> Value | None:

@@ -100,6 +100,23 @@ class Values(FieldCase):
         for text in ("/srv/key", "a/../../b", "theirs.png [output]"):
             self.assertRefused("a", "must not name a file", json.dumps({"a": text}).encode())
 
+    def encoded_text(self, text):
+        graph = {"6": node("Encode", text="(embedding:hands:1.2), embedding:sd/easy, blur")}
+        self.workflow = self.load({"text": "6.text"}, graph)
+        return json.dumps({"text": text}).encode()
+
+    def test_text_cannot_name_another_embedding(self):
+        for text in ("embedding:own", "a (embedding:own:1.1)", "a\nembedding:hands:1)/../own"):
+            self.assertRefused("text", "must not name an embedding", self.encoded_text(text))
+
+    def test_text_may_name_the_saved_embeddings(self):
+        text = "embedding:hands, (embedding:sd/easy:0.8) and an embedding"
+        self.assertEqual(self.value("text", self.encoded_text(text)), text)
+
+    def test_prose_about_an_embedding_loads_nothing(self):
+        for text in ("an embedding: own", "(embedding:1.2)", "embedding:", "re-embedding:own"):
+            self.assertEqual(self.value("text", self.encoded_text(text)), text.replace(":", " :"))
+
     def test_one_field_sets_several_inputs_and_nothing_else(self):
         self.workflow = self.load({"n": ["3.seed", "6.text"]})
         graph = self.result(self.post(b'{"n": 7}'))[0].graph

@@ -15,6 +15,11 @@ USUAL_STEPS = 20
 _PREVIEWS = {b"\0\0\0\1\0\0\0\1": b"image/jpeg", b"\0\0\0\1\0\0\0\2": b"image/png"}
 
 
+def verdict_topic(topic: str) -> str:
+    """Where a worker's taking of a prompt is told, as a JSON list of its id and `node_errors`."""
+    return f"{topic}:verdict"
+
+
 def _weight(node: Json) -> float:
     """A guess at a node's share of the time: as much for a sampler's step as for a plain node."""
     steps, name = as_object(node.get("inputs")).get("steps"), str(node.get("class_type"))
@@ -42,7 +47,8 @@ class News:
         self, manifest: Manifest, prompt_id: str, listener: RunListener, feed: Feed
     ) -> None:
         self._topic = manifest.topic
-        self._ids = prompt_id, json.dumps(manifest.shown_id or prompt_id)[1:-1]
+        self._shown_id = manifest.shown_id or prompt_id
+        self._ids = prompt_id, json.dumps(self._shown_id)[1:-1]
         self._weights = {key: _weight(node) for key, node in manifest.graph.items()}
         self._listener = listener
         self._feed = feed
@@ -50,6 +56,11 @@ class News:
     def silence(self) -> None:
         """The request has moved on, and may be running elsewhere."""
         self._silent = True
+
+    def taken(self, node_errors: Json) -> None:
+        if self._topic is not None:
+            verdict = json.dumps([self._shown_id, node_errors]).encode()
+            self._feed.publish(verdict_topic(self._topic), verdict)
 
     def started(self) -> None:
         if not (self._started or self._silent):

@@ -142,6 +142,7 @@ class Run:
             raise verdicts.refusal(answer, manifest)
         self._node_errors = verdicts.node_errors(answer)
         prompt.taken()
+        self._news.taken(self._node_errors)
         return await self._follow(prompt)
 
     async def _staged(self) -> Json:

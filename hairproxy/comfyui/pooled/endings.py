@@ -25,6 +25,8 @@ class Ending(NamedTuple):
     outputs: dict[str, Any]
     # The body of ComfyUI's 400, if a worker would not run it.
     refusal: dict[str, Any] | None = None
+    # Why some outputs were left out of a prompt that ran.
+    node_errors: dict[str, Any] | None = None
 
     def last_message(self, prompt: Prompt, ended_at: float) -> Message:
         return self.kind, self.data | _stamp(prompt, ended_at)
@@ -42,6 +44,7 @@ class Ending(NamedTuple):
         return {
             "prompt": item,
             "outputs": self.outputs,
+            **({"node_errors": self.node_errors} if self.node_errors else {}),
             "status": {
                 "status_str": "success" if success else "error",
                 "completed": success,
@@ -75,9 +78,10 @@ async def read_ending(files: JobFiles, job: Job) -> Ending:
         return LOST
     body = msgspec.json.decode(await read_all(as_stream(reply.body), MAX_RESULT_BYTES))
     if job.status == "done":
-        outputs = (body["data"] if job.numeric_errors else body)["outputs"]
+        result = body["data"] if job.numeric_errors else body
         stored = {name for _, name in job.result.links}
-        return Ending("execution_success", {}, _renamed(outputs, job.id, stored))
+        outputs = _renamed(result["outputs"], job.id, stored)
+        return Ending("execution_success", {}, outputs, node_errors=result.get("node_errors"))
     error = body if job.numeric_errors else body["error"]
     details, outcome = error.get("data" if job.numeric_errors else "details"), job.result.outcome
     if outcome == Cause.PROMPT_REFUSED.label and isinstance(details, dict):

@@ -11,8 +11,9 @@ import msgspec
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.comfyui import bundle
+from hairproxy.comfyui.news import verdict_topic
 from hairproxy.comfyui.pooled import vetting
-from hairproxy.comfyui.pooled.audience import TEXT, announce_change, holding
+from hairproxy.comfyui.pooled.audience import announce_change, holding
 from hairproxy.comfyui.pooled.calls import Call
 from hairproxy.comfyui.pooled.catalog import Catalog
 from hairproxy.comfyui.pooled.endings import read_ending
@@ -20,6 +21,7 @@ from hairproxy.comfyui.pooled.files import Files, Place
 from hairproxy.comfyui.pooled.owner import Owner
 from hairproxy.comfyui.pooled.prompts import Prompt, Prompts
 from hairproxy.comfyui.pooled.vetting import Refused, Submission, Vetted
+from hairproxy.comfyui.workerapi import Json
 from hairproxy.config.schema import MIB
 from hairproxy.errors import Cause, GatewayError
 from hairproxy.exchange import Exchange, Reply
@@ -78,14 +80,17 @@ class Submitter:
         exchange = call.exchange
         try:
             async with self.room.taken(exchange.upload.length if exchange.upload else 0):
-                prompt = await self._submit(exchange, call.owner, call.catalog)
+                prompt, faults = await self._submit(exchange, call.owner, call.catalog)
         except Refused as refused:
             exchange.record.outcome = Cause.PROMPT_REFUSED.label
             return Reply.json(refused.body, 400)
         exchange.record.outcome = "accepted"
-        return Reply.json({"prompt_id": prompt.id, "number": prompt.number, "node_errors": {}})
+        return Reply.json({"prompt_id": prompt.id, "number": prompt.number, "node_errors": faults})
 
-    async def _submit(self, exchange: Exchange, owner: Owner, catalog: Catalog) -> Prompt:
+    async def _submit(
+        self, exchange: Exchange, owner: Owner, catalog: Catalog
+    ) -> tuple[Prompt, Json]:
+        """Also return the `node_errors` of the outputs that will not run."""
         runner, upload = self.jobs.runner, exchange.upload
         body = await read_all(upload.open(), upload.length) if upload else b""
         given = await self.threads.run(vetting.parse, body)
@@ -109,9 +114,9 @@ class Submitter:
         exchange.cancellation.check()
 
         verdict = _Verdict(self.jobs, prompt_id)
-        self.feed.listen(topic, verdict.hear)
+        self.feed.listen(verdict_topic(topic), verdict.hear)
         with contextlib.ExitStack() as stack:
-            stack.callback(self.feed.ignore, topic, verdict.hear)
+            stack.callback(self.feed.ignore, verdict_topic(topic), verdict.hear)
             stack.enter_context(holding(self.feed, topic, runner.clock))
             job, known = await runner.accept(exchange, key, content, True)
             if job.fingerprint != content:
@@ -120,7 +125,7 @@ class Submitter:
             prompt = Prompt(prompt_id, job.id, client_id, listing.next_number, job.created)
             try:
                 if known and (earlier := await self.prompts.find(owner, prompt_id)):
-                    return earlier
+                    return earlier, vetted.node_errors
                 if failed := await verdict.failure(job, first_in_line=catalog.pool.waiting <= 1):
                     if refusal := (await read_ending(runner.files, failed)).refusal:
                         raise Refused(refusal["error"], refusal["node_errors"])
@@ -131,7 +136,7 @@ class Submitter:
                     await runner.cancel(job)
                 raise
             announce_change(self.feed, owner)
-        return prompt
+        return prompt, verdict.node_errors or vetted.node_errors
 
     async def _vet(self, given: Submission, catalog: Catalog) -> Vetted:
         types = await catalog.nodes.get(NODES_AGE_SECONDS, waits=False)
@@ -198,13 +203,15 @@ class _Verdict:
 
     def __init__(self, jobs: JobApi, prompt_id: str) -> None:
         self._jobs = jobs
-        self._id = msgspec.json.encode(prompt_id)
+        self._id = prompt_id
+        self.node_errors: Json = {}
         self._news = Signal(jobs.runner.clock)
         self._running = False
 
     def hear(self, message: bytes) -> None:
-        if message.startswith(TEXT) and self._id in message:
-            self._running = True
+        prompt_id, node_errors = msgspec.json.decode(message)
+        if prompt_id == self._id:
+            self._running, self.node_errors = True, node_errors
             self._news.fire()
 
     async def failure(self, job: Job, first_in_line: bool) -> Job | None:

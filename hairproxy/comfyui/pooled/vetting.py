@@ -116,6 +116,7 @@ class Vetted:
         # As in ComfyUI, one sound output is enough.
         if _reach(faults, self._users).issuperset(self.outputs):
             raise self._refusal(faults)
+        self.node_errors = self._refusal(faults).body["node_errors"]
         self.named = [one for key in self.graph for one in self._named(key, key in needed)]
         self.models = models_of({key: self.graph[key] for key in needed}, self._outlines)
 

@@ -4,7 +4,7 @@ import json
 
 from twisted.trial.unittest import SynchronousTestCase
 
-from hairproxy.comfyui.pooled.nodes import by_role, read_node_types
+from hairproxy.comfyui.pooled.nodes import by_role, combined, read_node_types
 from hairproxy.comfyui.pooled.vetting import Refused, Vetted, parse
 from tests.support.comfyui_case import node
 
@@ -53,6 +53,16 @@ class ObjectInfo(SynchronousTestCase):
     def test_choices_that_are_no_uploads_stay(self):
         self.assertEqual(shown("Custom", "a.png"), [["None", "a.png"]])
         self.assertEqual(shown("Model", "a.png"), [["sd/a.safetensors"]])
+
+    def test_the_models_of_all_workers_are_listed(self):
+        def worker(models, modes):
+            inputs = {"model_name": [models], "mode": [modes]}
+            return read_node_types(json.dumps({"Up": {"input": {"required": inputs}}}).encode())
+
+        types = combined(worker([], ["fast"]), worker(["b.pth"], ["fast", "new"]))
+        types = combined(types, worker(["a.pth", "b.pth"], []))
+        inputs = json.loads(b"".join(types["Up"].text({})))["input"]["required"]
+        self.assertEqual(inputs, {"model_name": [["b.pth", "a.pth"]], "mode": [["fast"]]})
 
     def test_other_documents_are_refused(self):
         for body in (b"", b"[]", b"{}", b"<html>", b'{"a": 1}', b'{"a": {"input": {}}', b"\xff"):

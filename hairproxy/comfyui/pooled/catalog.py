@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
 
-from hairproxy.comfyui.pooled.nodes import NodeType, read_node_types
+from hairproxy.comfyui.pooled.nodes import NodeType, combined, read_node_types
 from hairproxy.comfyui.workerapi import BadAnswer, WorkerApi
 from hairproxy.config.schema import MIB
 from hairproxy.drivers.access import Access
@@ -96,7 +96,7 @@ class Catalog:
                 for url in urls[start : start + ASKED_AT_ONCE]
             ]
             for found in filter(None, await gather(*asking)):
-                types, heard = found | types, heard + 1
+                types, heard = await self._threads.run(combined, types, found), heard + 1
         # What a worker that is away has said before still holds.
         return types if heard == len(self.pool.workers) else (before or {}) | types
 

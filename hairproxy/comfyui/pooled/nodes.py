@@ -13,23 +13,39 @@ from hairproxy.images.media import CONTENT_TYPES
 _TO_NAME = re.compile(r"\s*[{,]\s*(?=\")")
 _TO_VALUE = re.compile(r"\s*:\s*")
 _MEDIA = (Role.IMAGE, Role.AUDIO, Role.VIDEO)
-# Stands where a caller's own uploads go.
+# Stands where a list of choices goes.
 _GAP = object()
 
 
 class NodeType(NamedTuple):
-    # Its entry as JSON, cut where each list of uploads goes; and what kind of file each takes.
+    # Its entry as JSON, cut where each list of choices goes. By its input, what kind of file each
+    # list takes, and what it holds apart from uploads. Any that takes no upload may hold models.
     pieces: list[bytes]
-    gaps: list[tuple[Role, list[Any]]]
+    gaps: dict[tuple[str, str], tuple[Role, list[Any]]]
     # Its entry with only what the check of a prompt needs, and the inputs that list files.
     outline: dict[str, Any]
     listing_files: frozenset[str]
 
     def text(self, uploads: dict[Role, list[str]]) -> Iterator[bytes]:
-        for piece, (role, others) in zip(self.pieces, self.gaps, strict=False):
+        for piece, (role, others) in zip(self.pieces, self.gaps.values(), strict=False):
             yield piece
             yield json.dumps(others + uploads.get(role, [])).encode()
         yield self.pieces[-1]
+
+
+def combined(first: dict[str, NodeType], second: dict[str, NodeType]) -> dict[str, NodeType]:
+    """The nodes of two workers, each with the models of both."""
+    types = second | first
+    for class_type in first.keys() & second.keys():
+        gaps = dict(first[class_type].gaps)
+        for key, (role, theirs) in second[class_type].gaps.items():
+            if role is Role.MODEL and key in gaps and gaps[key][0] is role:
+                ours = gaps[key][1]
+                new = {one for one in theirs if isinstance(one, str)} - set(map(str, ours))
+                models = [one for one in new if role_of(class_type, key[1], one) is role]
+                gaps[key] = role, ours + sorted(models)
+        types[class_type] = first[class_type]._replace(gaps=gaps)
+    return types
 
 
 def is_staged(name: str) -> bool:
@@ -69,7 +85,7 @@ def _node_type(class_type: str, about: Any) -> NodeType:
     if not isinstance(about, dict) or not isinstance(groups := about.get("input"), dict):
         raise ValueError("a node has no inputs")
     outline: dict[str, Any] = {"input": {}, "output_node": about.get("output_node") is True}
-    gaps, listing_files = [], set()
+    gaps, listing_files = {}, set()
     for group, inputs in groups.items():
         brief = outline["input"][group] = {}
         for name, spec in inputs.items() if isinstance(inputs, dict) else ():
@@ -83,10 +99,10 @@ def _node_type(class_type: str, about: Any) -> NodeType:
             choices = holder[0] if holder is spec else options.get("options")
             if isinstance(choices, list):
                 if found := _files_among(choices, class_type, name, {class_type: outline}):
-                    gaps.append(found)
                     listing_files.add(name)
-                    holder[key] = _GAP
                     options.pop("default", None)
+                gaps[group, name] = found or (Role.MODEL, choices)
+                holder[key] = _GAP
     return NodeType(_cut(about), gaps, outline, frozenset(listing_files))
 
 

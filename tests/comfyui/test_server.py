@@ -270,6 +270,22 @@ class WhileTheWorkerIsBusy(SharedGateway):
         self.assertEqual((kind, data["node_id"]), ("execution_error", "1"))
         self.assertIn("smaller than min", data["exception_message"])
 
+    def half_valid(self):
+        spare = {"8": plain(side=0), "9": node("SaveImage", images=["8", 0], filename_prefix="a")}
+        return picture(5) | spare
+
+    def test_a_free_worker_says_which_outputs_it_leaves_out(self):
+        answer = self.ann.post("/prompt", prompt=self.half_valid()).json()
+        self.assertEqual(answer["node_errors"]["8"]["dependent_outputs"], ["9"])
+        self.assertEqual(self.ann.color(answer["prompt_id"]), 5)
+
+    def test_outputs_left_out_of_a_prompt_that_waits_are_told_as_they_are_found(self):
+        self.bob.start(lengthy())
+        answer = self.ann.post("/prompt", prompt=self.half_valid() | {"7": save()}).json()
+        self.assertEqual(list(answer["node_errors"]), ["7"])
+        self.gate.set()
+        self.assertEqual(set(self.ann.entry(answer["prompt_id"])["node_errors"]), {"7", "8"})
+
     def test_a_failing_node_is_told_with_its_reason(self):
         socket = self.ann.connect()
         graph = chain(plain(), node("Fail", message="no face"), save())

@@ -54,9 +54,12 @@ class ComfyWorkers:
             for worker in pool.workers
         }
         for url in self._links.keys() - apis.keys():
-            self._links.pop(url).socket.retire()
+            link = self._links.pop(url)
+            link.socket.retire()
+            spawn(link.empty_uploads())
         for api in apis.values():
-            self.link(api).socket.api = api
+            link = self.link(api)
+            link.socket.api = link.uploads.api = api
 
     def link(self, api: WorkerApi) -> WorkerLink:
         if api.url not in self._links:
@@ -66,9 +69,10 @@ class ComfyWorkers:
     def driver(self, access: Access) -> "ComfyDriver":
         return ComfyDriver(self, access)
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         for link in self._links.values():
             link.socket.close()
+        await gather(*(link.empty_uploads() for link in self._links.values()))
 
 
 class ComfyDriver:

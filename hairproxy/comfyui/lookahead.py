@@ -6,8 +6,7 @@ import contextlib
 
 from hairproxy.comfyui.bundle import read_manifest
 from hairproxy.comfyui.following import Following
-from hairproxy.comfyui.staging import Uploads
-from hairproxy.comfyui.workerapi import WorkerApi
+from hairproxy.comfyui.uploads import Uploads
 from hairproxy.drivers.run import RunListener
 from hairproxy.errors import GatewayError
 from hairproxy.exchange import Exchange
@@ -18,9 +17,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.005, 0.5
 GUESSES = 3
 
 
-async def upload_ahead(
-    api: WorkerApi, uploads: Uploads, prompt: Following, listener: RunListener
-) -> None:
+async def upload_ahead(uploads: Uploads, prompt: Following, listener: RunListener) -> None:
     guesses: list[Exchange] = []
     pauses = 0
     while len(guesses) < GUESSES:
@@ -33,6 +30,9 @@ async def upload_ahead(
         guesses.append(exchange)
         if (bundle := exchange.upload) is not None and exchange.request.kind == "comfyui":
             # Its own run reports any trouble. EOFError means that the request has ended.
-            with contextlib.suppress(CallFailed, GatewayError, EOFError):
+            with (
+                contextlib.suppress(CallFailed, GatewayError, EOFError),
+                contextlib.ExitStack() as held,
+            ):
                 manifest, _ = await read_manifest(bundle)
-                await uploads.put(api, exchange.request.caller, bundle, manifest)
+                await uploads.put(exchange.request.caller, bundle, manifest, held)

@@ -51,6 +51,6 @@ class ComfyParts:
         return fill_workflow(workflow, self._uploads, self._threads, following)
 
     async def stop(self) -> None:
-        self.workers.stop()
+        await self.workers.stop()
         if self.server is not None:
             await self.server.stop()

@@ -17,7 +17,7 @@ from hairproxy.comfyui.following import Following, Step
 from hairproxy.comfyui.lookahead import upload_ahead
 from hairproxy.comfyui.news import News
 from hairproxy.comfyui.staging import output_mark, with_own_outputs
-from hairproxy.comfyui.workerapi import BadAnswer, Json, WorkerApi
+from hairproxy.comfyui.workerapi import BadAnswer, Json, Queued, WorkerApi
 from hairproxy.comfyui.workerlink import WorkerLink
 from hairproxy.comfyui.workersocket import WorkerSocket
 from hairproxy.config.schema import Config
@@ -72,6 +72,7 @@ class Run:
         self._dispatch = api.access.settings.dispatch
         self._deadline = Deadline(api.clock, self._halt)
         self._node_errors: Json = {}
+        self._held = contextlib.ExitStack()
 
     async def answer(self, may_be_there: bool) -> Answer:
         """`may_be_there` says that the worker may have the prompt from an earlier run."""
@@ -85,6 +86,7 @@ class Run:
             raise self._give_up(error) from None
         finally:
             self._work = None
+            self._held.close()
             self._deadline.close()
             cancellation.ignore(self._cancelled)
 
@@ -112,7 +114,8 @@ class Run:
             return None  # The usual case costs no call.
         queue = await self._api.queue()
         if self._id in queue:
-            client_id = str(queue[self._id].get("client_id"))
+            self._link.uploads.adopt(queue[self._id].graph, self._manifest)
+            client_id = str(queue[self._id].extra_data.get("client_id"))
             if client_id != socket.client_id and client_id.isalnum():
                 socket = WorkerSocket(self._api, client_id)
             self._prompt = prompt = Following(self._api, socket, self._id, self._news)
@@ -121,6 +124,7 @@ class Run:
             prompt.picked_up()
             return await self._follow(prompt)
         if may_be_there and (entry := await self._api.history(self._id)):
+            self._link.uploads.adopt(Queued.of(entry.get("prompt")).graph, self._manifest)
             self._news.started()
             return entry
         if queue.keys() - socket.followers.keys():
@@ -148,7 +152,7 @@ class Run:
     async def _staged(self) -> Json:
         bundle, caller = self._exchange.upload, self._exchange.request.caller
         assert bundle is not None
-        names = await self._link.uploads.put(self._api, caller, bundle, self._manifest)
+        names = await self._link.uploads.put(caller, bundle, self._manifest, self._held)
         graph = with_own_outputs(self._manifest.graph, self._id)
         for (node_id, key), name in names.items():
             graph[node_id]["inputs"][key] = name
@@ -184,7 +188,7 @@ class Run:
             self._news = News(self._manifest, self._id, self._listener, self._services.feed)
 
     async def _follow(self, prompt: Following) -> Json:
-        spawn(upload_ahead(self._api, self._link.uploads, prompt, self._listener))
+        spawn(upload_ahead(self._link.uploads, prompt, self._listener))
         await prompt.over()
         if prompt.step is not Step.ENDED:
             raise RunFailed(Trouble.FAILED, prompt.loss)
@@ -266,6 +270,7 @@ class Run:
         if isinstance(error, RunFailed):
             self._listener.failed(error)
         if prompt is not None and self._exchange.cancellation.reason in LEFT_RUNNING:
+            self._link.uploads.hand_over()
             prompt.close()
         if prompt is not None and prompt.on_worker:
             spawn(self._stop(prompt))

@@ -42,6 +42,17 @@ class OutputFile(NamedTuple):
     type: str
 
 
+class Queued(NamedTuple):
+    graph: Json
+    extra_data: Json
+
+    @classmethod
+    def of(cls, item: object) -> "Queued":
+        """From the list that stands for a prompt in the queue and the history."""
+        _, _, graph, extra_data, *_ = [*as_list(item), None, None, None, None]
+        return cls(as_object(graph), as_object(extra_data))
+
+
 class _Body:
     def __init__(self, *parts: bytes | Replayable) -> None:
         self._parts = parts
@@ -88,28 +99,26 @@ class WorkerApi:
             raise BadAnswer(response.code, "/prompt", ", but not as ComfyUI does")
         return answer
 
-    async def upload(self, folder: str, name: str, content: Replayable) -> str:
-        """Return what a graph calls the file. Both names must need no quoting.
-
-        Without `overwrite`, a file that a running prompt may be reading is left alone.
-        """
+    async def upload(self, path: str, content: Replayable | bytes) -> None:
+        """Write the file that a graph calls `path`, which must need no quoting."""
+        folder, _, name = path.rpartition("/")
         boundary = os.urandom(16).hex()
         field = f"--{boundary}\r\nContent-Disposition: form-data; name="
         head = (
             f'{field}"subfolder"\r\n\r\n{folder}\r\n'
+            f'{field}"overwrite"\r\n\r\ntrue\r\n'
             f'{field}"image"; filename="{name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
         )
         form = _Body(head.encode(), content, f"\r\n--{boundary}--\r\n".encode())
         kind = (b"Content-Type", b"multipart/form-data; boundary=" + boundary.encode())
         response = await self.request("/upload/image", [kind], form)
-        answer = await self._document("/upload/image", response)
-        return "/".join(filter(None, (folder, str(answer.get("name", name)))))
+        await self._document("/upload/image", response)
 
-    async def queue(self) -> dict[str, Json]:
-        """The `extra_data` of each prompt that runs or waits, by its id."""
+    async def queue(self) -> dict[str, Queued]:
+        """Each prompt that runs or waits, by its id."""
         queue = await self._get("/queue")
         items = as_list(queue.get("queue_running")) + as_list(queue.get("queue_pending"))
-        return {str(item[1]): as_object(item[3]) for item in items if len(as_list(item)) > 3}
+        return {str(item[1]): Queued.of(item) for item in items if len(as_list(item)) > 3}
 
     async def node_type(self, class_type: str) -> Json:
         return await self._get(f"/object_info/{quote(class_type, '')}")

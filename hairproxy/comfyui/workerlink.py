@@ -1,5 +1,6 @@
 """What the gateway keeps about one ComfyUI server from prompt to prompt."""
 
+import contextlib
 import math
 import os
 from enum import IntEnum
@@ -7,7 +8,7 @@ from enum import IntEnum
 from twisted.internet.defer import Deferred
 
 from hairproxy.comfyui.counts import Counts
-from hairproxy.comfyui.staging import Uploads
+from hairproxy.comfyui.uploads import Uploads
 from hairproxy.comfyui.workerapi import WorkerApi, as_object
 from hairproxy.comfyui.workersocket import WorkerSocket
 from hairproxy.http.failures import CallFailed, NotListening
@@ -18,6 +19,7 @@ LATEST_PROMPTS = 64
 # Then so many jobs are asked about by id. Those that are known to have run are adopted first.
 SINGLE_LOOKUPS = 32
 SURVEY_SECONDS = 10
+CLOSING_SECONDS = 3
 
 
 class Found(IntEnum):
@@ -41,9 +43,15 @@ class WorkerLink:
     def __init__(self, api: WorkerApi) -> None:
         # The id is this process's own, or the instances of a fleet would take each other's news.
         self.socket = WorkerSocket(api, os.urandom(16).hex())
-        self.uploads = Uploads(api.clock)
+        self.uploads = Uploads(api)
         self.counts = Counts()
         self._survey: dict[str, Found] = {}
+
+    async def empty_uploads(self) -> None:
+        """For when the gateway is done with the worker."""
+        with contextlib.suppress(TimeoutError):
+            closing = Deferred.fromCoroutine(self.uploads.close())
+            await within(self.socket.api.clock, CLOSING_SECONDS, closing)
 
     async def find(self, prompt_id: str, since: float) -> Found:
         """One survey serves all the jobs that were adopted before it."""

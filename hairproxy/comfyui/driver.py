@@ -56,7 +56,11 @@ class ComfyWorkers:
         for url in self._links.keys() - apis.keys():
             link = self._links.pop(url)
             link.socket.retire()
-            spawn(link.empty_uploads())
+            if any(str(one.url) == url for one in link.uploads.api.access.settings.workers):
+                spawn(link.empty_uploads())
+            else:
+                # It had joined, and its name is no longer held to the address that was checked.
+                link.uploads.abandon()
         for api in apis.values():
             link = self.link(api)
             link.socket.api = link.uploads.api = api

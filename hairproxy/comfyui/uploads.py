@@ -150,6 +150,11 @@ class Uploads:
 
     # Emptying.
 
+    def abandon(self) -> None:
+        self._closed = True
+        self._timer.close()
+        self._files.clear()
+
     async def close(self) -> None:
         """Make one last try at all that no prompt needs."""
         self._closed = True

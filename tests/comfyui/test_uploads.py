@@ -93,6 +93,12 @@ class Emptying(WorkflowCase):
         self.wait(SWEEP_SECONDS)
         self.assertEqual(self.sizes, {name: 0})
 
+    def test_a_worker_that_is_abandoned_is_not_called_again(self):
+        self.put()
+        self.uploads.abandon()
+        self.wait()
+        self.assertEqual(self.calls, 1)
+
     @mock.patch.object(uploads, "MOST_KEPT", 2)
     def test_the_oldest_of_too_many_go_sooner(self):
         for content in (b"a", b"b", b"c"):

@@ -42,7 +42,7 @@ class Attempt:
     def uploaded(self, size: int, seconds: float) -> None:
         if self._pool.has_gpus:
             self._lease.uploaded_at = self._pool.clock.seconds()
-            self._worker.line.carried(size, seconds, upwards=True)
+            self._worker.line_speed.carried(size, seconds, upwards=True)
             if self._pool.roster.overlaps:
                 self._pool.scheduler.dispatch()  # The line is free for the next upload.
 
@@ -51,7 +51,7 @@ class Attempt:
 
     def downloaded(self, size: int) -> None:
         if (began := self._lease.computed_at) is not None:
-            self._worker.line.carried(size, self._pool.clock.seconds() - began, upwards=False)
+            self._worker.line_speed.carried(size, self._pool.clock.seconds() - began, upwards=False)
 
     def vacate(self) -> None:
         if self._lease in self._worker.slots.leases:

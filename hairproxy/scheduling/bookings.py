@@ -80,7 +80,7 @@ class BookingScheduler(Scheduler):
         for worker, ticket in self._booked.items():
             wait = worker.slots.seconds_left(now) + self._load_seconds(ticket, worker)
             for other in (one for one in self._eligible(ticket) if one in free):
-                upload = other.line.seconds_for(ticket.upload_bytes)
+                upload = other.line_speed.seconds_for(ticket.upload_bytes)
                 if upload + self._load_seconds(ticket, other) < wait:
                     if self._permitted([other]):
                         return self._unbook(ticket) and self._grant(ticket, other)
@@ -104,7 +104,7 @@ class BookingScheduler(Scheduler):
                 continue
             if ticket.upload_bytes < WORTH_BOOKING_BYTES or self._is_blocked(ticket):
                 break
-            lead = LEAD_FACTOR * worker.line.seconds_for(ticket.upload_bytes) + LEAD_SECONDS
+            lead = LEAD_FACTOR * worker.line_speed.seconds_for(ticket.upload_bytes) + LEAD_SECONDS
             if ends[worker] - lead > now:
                 self._think_again_at(ends[worker] - lead)
                 break

@@ -28,7 +28,7 @@ class GpuTime:
         return dict(self._seconds)
 
 
-class Line:
+class LineSpeed:
     def __init__(self) -> None:
         self._seconds_per_byte: dict[bool, float] = {}
 

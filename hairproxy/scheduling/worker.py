@@ -7,7 +7,7 @@ from typing import Any
 from twisted.internet.interfaces import IReactorTime
 
 from hairproxy.config.schema import WorkerEntry, as_list
-from hairproxy.scheduling.gputime import Line
+from hairproxy.scheduling.gputime import LineSpeed
 from hairproxy.scheduling.health import Health
 from hairproxy.scheduling.slots import Lease, Slots
 from hairproxy.scheduling.times import smoothed
@@ -35,7 +35,7 @@ class Worker:
         # What this upstream has running there, whether or not it takes a slot.
         self.leases: dict[Lease, None] = {}
         self.busy_seconds = 0.0
-        self.line = Line()
+        self.line_speed = LineSpeed()
         # Jobs whose work is done and whose reply is still being read, the oldest first.
         self.replying: dict[Lease, None] = {}
         self._clock = clock

@@ -134,7 +134,7 @@ class SendingAhead(SynchronousTestCase):
         for length in (4, seconds):
             rig.advance(10)
             for worker in rig.pool.workers:
-                worker.line.carried(1_000_000, 1, upwards=True)
+                worker.line_speed.carried(1_000_000, 1, upwards=True)
                 rig.send(seconds=length)
         self.began = rig.timeline.now
         return rig

@@ -79,6 +79,8 @@ class Record:
     upstream: str | None = None
     worker: str | None = None
     worker_status: int | None = None
+    # The `code` of the worker's JSON, unless that is 0. An error may come with the status 200.
+    worker_code: int | None = None
     attempts = 0
     queue_seconds = 0.0
     images = 0
@@ -88,7 +90,7 @@ class Record:
         self.started = started
 
     def begin_attempt(self, worker: str) -> None:
-        self.worker, self.worker_status = worker, None
+        self.worker, self.worker_status, self.worker_code = worker, None, None
         self.attempts += 1
         if self.trace is not None:
             self.trace.begin_attempt()

@@ -46,6 +46,7 @@ class Found(msgspec.Struct, kw_only=True):
     duration_ms: float | None = None
     detail: str | None = None
     trace_id: str | None = None
+    worker_code: int | None = None
 
 
 class _Cancelled(msgspec.Struct):

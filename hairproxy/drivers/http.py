@@ -210,6 +210,7 @@ class _Run:
         if driver.dispatch.overlap_transfers and not doubtful and not body.ended:
             call.vacate()
         answer = await self._read(reply, body, response.fields, whole=doubtful or self._stored)
+        exchange.record.worker_code = reply.code or None
         if envelopes.is_refusal(reply.code):
             call.success = False
         elif doubtful:

@@ -49,6 +49,7 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
     detail: str | None = None
     job: str | None = None
     job_id: str | None = None
+    worker_code: int | None = None
 
 
 def shown_path(exchange: Exchange) -> str:
@@ -98,6 +99,7 @@ class RequestLog:
             record.detail,
             job,
             exchange.job_id and exchange.job_id[:JOB_NAME_LENGTH],
+            record.worker_code,
         )
 
     def add(self, line: Line) -> None:

@@ -99,6 +99,12 @@ class Fleet(FleetCase, AdminCase):
 
 
 class LookingUp(AdminCase):
+    def test_a_workers_error_is_found_though_its_status_was_200(self):
+        worker = self.worker(lambda call: call.reply({"code": 1002, "message": "no face"}))
+        self.start_pool(worker, admin=self.admin_settings())
+        (found,) = self.look_up(self.post().headers["x-request-id"])
+        self.assertEqual((found["status"], found["worker_code"]), (200, 1002))
+
     def test_requests_that_ended_wait_or_run(self):
         gpu = self.worker(lambda call: call.reply({}, 422))
         self.start_pool(gpu, admin=self.admin_settings(), clients=clients())

@@ -23,6 +23,7 @@ export async function lookUp(id) {
 
 function outcome({ outcome, status, job, time }) {
   if (!time || job === "cancelled") return ["unknown", outcome];
+  if (outcome === "ok" && found.worker_code) return ["warn", `${status}, with the worker's code ${found.worker_code}`];
   if (outcome === "ok" && status >= 400) return ["warn", `${status}, the worker's own answer`];
   return [["ok", "accepted", "preflight"].includes(outcome) ? "good" : "bad", `${status} ${outcome}`];
 }

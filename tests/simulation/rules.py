@@ -77,6 +77,9 @@ class Rules:
         # It may be left to a warm worker, for as long as a load takes and the choice is looked at.
         cold = ticket.models not in ((), worker.slots.loaded)
         patience = cold and 1.13 * queue.costs.seconds + 0.051
+        # Another upstream that shares the worker may just have warmed it.
+        if len(worker.slots.wakers) > 1 and now < worker.slots.loaded_at + queue.costs.seconds:
+            return False
         return now >= max(ticket.since, worker.slots.freed_at) + patience
 
     def _only_waiting_requests_are_held_open(self):

@@ -110,11 +110,11 @@ class Batch:
             self._send()
 
     def _send(self) -> None:
-        self.files.finish([image for image in self.unsent if image.finished])
-        self.unsent = {image: None for image in self.unsent if not image.finished}
-        for image in self.unsent:
-            if image.unsent_bytes >= WRITE_BYTES:
-                image.send()
+        for image in list(self.unsent):
+            if image.finished or image.unsent_bytes >= WRITE_BYTES:
+                image.send(last=image.finished)
+                if image.finished:
+                    del self.unsent[image]
         self.unsent_bytes = sum(image.unsent_bytes for image in self.unsent)
 
     async def commit(self, only: Collection[object] | None = None) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from twisted.internet.defer import Deferred, succeed
-from twisted.python.failure import Failure
 
 from hairproxy.config.schema import KIB, MIB
 from hairproxy.errors import Cause, GatewayError
@@ -87,32 +86,7 @@ class AsyncStore:
     def write_after(
         self, earlier: Deferred[Mark | None], name: str, pieces: list[bytes], last: bool
     ) -> None:
-        write = self.store.write
-        earlier.addCallback(lambda mark: self._writers.run(write, name, pieces, last, mark))
-        self._count_until_done(earlier, sum(map(len, pieces)) + WRITE_COST_BYTES)
-
-    def finish(self, drafts: "Sequence[Draft]") -> None:
-        """Write the rest of each. Those that have not been started are written together."""
-        whole = [draft for draft in drafts if not draft.started]
-        for draft in drafts:
-            if draft.started:
-                draft.send(last=True)
-        for start in range(0, len(whole), self.store.files_at_once):
-            self._write_whole(whole[start : start + self.store.files_at_once])
-
-    def _write_whole(self, drafts: "list[Draft]") -> None:
-        def tell(result: Failure | None) -> None:
-            for draft in drafts:
-                draft.written.callback(result)
-
-        for draft in drafts:
-            draft.written = Deferred()
-        files = [(draft.name, draft.take_unsent()) for draft in drafts]
-        writing = self._writers.run(self.store.write_whole, files)
-        self._count_until_done(writing, sum(draft.size + WRITE_COST_BYTES for draft in drafts))
-        writing.addBoth(tell)
-
-    def _count_until_done(self, writing: Deferred[T], cost: int) -> None:
+        cost = sum(map(len, pieces)) + WRITE_COST_BYTES
         self._backlog += cost
 
         def written(result: T) -> T:
@@ -121,7 +95,9 @@ class AsyncStore:
                 self._room.fire()
             return result
 
-        writing.addBoth(written)
+        write = self.store.write
+        earlier.addCallback(lambda mark: self._writers.run(write, name, pieces, last, mark))
+        earlier.addBoth(written)
 
     async def confirm(self, drafts: "Sequence[Draft]") -> None:
         """Raise unless files that were finished a while ago are still whole."""
@@ -148,7 +124,7 @@ class AsyncStore:
                 if draft.unsent_bytes >= WRITE_BYTES:
                     draft.send()
                     await self.wait_for_room()
-            self.finish([draft])
+            draft.send(last=True)
             await self.bounded(draft.written)
         except BaseException:
             draft.discard()
@@ -184,29 +160,26 @@ class Draft:
         self.written: Deferred[Mark | None] = succeed(None)
         self._files = files
         self._pieces: list[bytes] = []
-        self.started = False
+        self._started = False
 
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
         self.size += len(piece)
         self.unsent_bytes += len(piece)
 
-    def take_unsent(self) -> list[bytes]:
-        pieces, self._pieces, self.unsent_bytes, self.started = self._pieces, [], 0, True
-        return pieces
-
     def send(self, last: bool = False) -> None:
-        pieces = self.take_unsent()
+        pieces, self._pieces, self.unsent_bytes = self._pieces, [], 0
         # Whole blocks can go around the page cache, so the rest waits for the next write.
         if not last and 0 < (extra := self.size % BLOCK_BYTES) < len(pieces[-1]):
             self._pieces, self.unsent_bytes = [pieces[-1][-extra:]], extra
             pieces[-1] = pieces[-1][:-extra]
+        self._started = True
         self._files.write_after(self.written, self.name, pieces, last)
 
     def discard(self) -> None:
         self._pieces = []
-        if self.started:
-            self.started = False
+        if self._started:
+            self._started = False
             self.written.addBoth(lambda _: self._files.remove(self.name))
 
 

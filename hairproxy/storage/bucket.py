@@ -1,7 +1,7 @@
-"""Objects in an S3 bucket. A large one is put together in a local folder, then uploaded."""
+"""Objects in an S3 bucket. Each is put together in a local folder, then uploaded."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import obstore
 from obstore.exceptions import BaseError, NotFoundError
@@ -9,14 +9,12 @@ from obstore.exceptions import BaseError, NotFoundError
 from hairproxy.config.schema import MIB, S3
 from hairproxy.storage import s3
 from hairproxy.storage.folder import Folder
-from hairproxy.storage.store import PARTIAL_SUFFIX, Entry, Mark, Stored, WholeFile, partial_name
+from hairproxy.storage.store import PARTIAL_SUFFIX, Entry, Mark, Stored, partial_name
 
 PART_BYTES = 5 * MIB
 
 
 class Bucket:
-    files_at_once = 1  # Uploads gain by running side by side.
-
     def __init__(self, settings: S3, prefix: str, staging: Folder) -> None:
         self._name = f"bucket {settings.bucket}"
         self._staging = staging
@@ -42,10 +40,6 @@ class Bucket:
             if last:
                 self._upload(name, mark)
             return mark
-
-    def write_whole(self, files: Sequence[WholeFile]) -> None:
-        for name, pieces in files:
-            self.put(name, b"".join(pieces))
 
     def _upload(self, name: str, mark: Mark) -> None:
         staged = self._staging.path / partial_name(name)

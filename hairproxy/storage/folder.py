@@ -5,25 +5,16 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 from hairproxy.storage.appending import append
-from hairproxy.storage.store import (
-    Entry,
-    Mark,
-    Stored,
-    WholeFile,
-    partial_name,
-    unique_partial_name,
-)
+from hairproxy.storage.store import Entry, Mark, Stored, partial_name, unique_partial_name
 
 
 class Folder:
-    files_at_once = 2
-
     def __init__(self, path: Path, fsync: bool, private: bool = False) -> None:
         self.path = path
         self.fsync = fsync
@@ -62,27 +53,15 @@ class Folder:
     def write(self, name: str, pieces: list[bytes], last: bool, after: Mark | None = None) -> Mark:
         with self.appended(name, pieces, after, direct=self.fsync) as (descriptor, mark):
             if last:
-                self._finish([(name, descriptor, mark)])
+                # Renaming first lets one journal commit cover the data and the name. Nobody
+                # is told the name until both syncs are done.
+                os.rename(f"{self.path}/{partial_name(name)}", f"{self.path}/{name}")
+                if self.fsync:
+                    folder_synced = self._sync_folder_soon()
+                    os.fsync(descriptor)
+                    folder_synced.result()
+                self.require_unchanged(name, mark)
             return mark
-
-    def write_whole(self, files: Sequence[WholeFile]) -> None:
-        with contextlib.ExitStack() as stack:
-            opened = (self.appended(name, pieces, None, self.fsync) for name, pieces in files)
-            written = map(stack.enter_context, opened)
-            self._finish([(name, *one) for (name, _), one in zip(files, written, strict=True)])
-
-    def _finish(self, files: list[tuple[str, int, Mark]]) -> None:
-        # Renaming first lets one journal commit cover the data and the names. Nobody is told a
-        # name until the syncs are done.
-        for name, _, _ in files:
-            os.rename(f"{self.path}/{partial_name(name)}", f"{self.path}/{name}")
-        if self.fsync:
-            folder_synced = self._sync_folder_soon()
-            for _, descriptor, _ in files:
-                os.fsync(descriptor)
-            folder_synced.result()
-        for name, _, mark in files:
-            self.require_unchanged(name, mark)
 
     def put(self, name: str, content: bytes) -> None:
         partial = self.path / unique_partial_name(name)

@@ -1,7 +1,7 @@
 """What a folder and a bucket have in common. Every method blocks, and fails with OSError."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 PARTIAL_PREFIX, PARTIAL_SUFFIX = ".", ".part"
@@ -51,14 +51,7 @@ class Stored(Protocol):
     def close(self) -> None: ...
 
 
-# A name, and all of the file's content.
-WholeFile = tuple[str, list[bytes]]
-
-
 class Store(Protocol):
-    # How many small files are best given to one `write_whole`.
-    files_at_once: int
-
     def prepare(self) -> None: ...
 
     def write(self, name: str, pieces: list[bytes], last: bool, after: Mark | None = None) -> Mark:
@@ -67,9 +60,6 @@ class Store(Protocol):
         After the `last` write, and not before, the file is durable and visible. A write fails
         if the file is no longer what the earlier ones made it.
         """
-
-    def write_whole(self, files: Sequence[WholeFile]) -> None:
-        """As one `last` write for each, but sharing what work they can."""
 
     def put(self, name: str, content: bytes) -> None:
         """Write a whole file whose name is no secret, and which others may be writing too.

@@ -141,7 +141,7 @@ class Grouping:
         warm = len(self._warm_for(ticket))
         served_meanwhile = warm * self._load / (self._job_seconds(ticket) or self._load)
         left = max(self._queue.counts[ticket.models] - served_meanwhile, 0.01) / (warm + 1)
-        return left * ((self._now - ticket.since) / (warm + 1) + self._load / 10) ** 2
+        return left * ((self._now - ticket.since) / (warm + 1) + self._load / 10)
 
     # The workers.
 

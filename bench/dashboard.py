@@ -13,7 +13,7 @@ from tests.support.processes import free_port
 
 # The page's calls, and every how many seconds it makes each.
 CALLS = {"state": 1, "history": 5, "usage/today": 10}
-REFRESHES = 20
+REFRESHES = 100
 
 
 class Page:

@@ -129,8 +129,18 @@ Ctrl-C stops everything.
     sys.exit("the gateway stopped")
 
 
+ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def interrupt(*_: object) -> None:
+    """Only once, or a second Ctrl-C would cut the clean-up short and leave the servers running."""
+    for ending in ENDINGS:
+        signal.signal(ending, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    for ending in ENDINGS:
+        signal.signal(ending, interrupt)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as children:
         run(children)

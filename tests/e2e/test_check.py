@@ -65,7 +65,7 @@ class RedisUser(ProbeCase):
 
     def test_the_gateway_does_not_claim_to_be_connected(self):
         self.start_pool(self.worker(), redis=self.redis_url("-evalsha"))
-        self.assertRegex(self.gateway.log, "cannot use Redis.*evalsha")
+        self.assertLogged("cannot use Redis.*evalsha")
         self.assertNotIn("connected to Redis", self.gateway.log)
 
 

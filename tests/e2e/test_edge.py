@@ -1,6 +1,7 @@
 """Routes, rate limits, breakers, CORS and probes."""
 
 import json
+import re
 import sys
 
 import httpx
@@ -202,7 +203,7 @@ class Limits(GatewayCase):
         reply = httpx.get(gateway.url, headers={"X-Request-Id": "find-me"})
         self.assertError(reply, 500, "GW_INTERNAL_ERROR")
         self.assertNotIn("for_worker", reply.text)
-        self.assertRegex(gateway.log, r"(?s)request find-me failed.*for_worker")
+        until(lambda: re.search(r"(?s)request find-me failed.*for_worker", gateway.log))
 
 
 class Cors(GatewayCase):

@@ -149,6 +149,7 @@ class DiskTrouble(ImageCase):
             reply = self.post()
             self.assertEqual((reply.status_code, reply.json()["code"]), (503, 1007))
         self.assertEqual((self.outcome(reply), self.gpu.calls), ("storage_failed", []))
+        self.assertLogged("min_free_bytes")
         self.assertEqual(self.gateway.log.count("min_free_bytes"), 1)
 
     def test_a_failed_write_blames_no_worker_and_leaves_no_file(self):
@@ -160,6 +161,7 @@ class DiskTrouble(ImageCase):
             self.assertEqual((reply.status_code, self.outcome(reply)), (503, "storage_failed"))
         self.assertEqual(sum(len(one.calls) for one in workers), 2)
         self.assertEqual(self.health()["workers_online"], 2)
+        self.assertLogged("cannot store or read images")
         self.assertEqual(self.gateway.log.count("cannot store or read images"), 1)
         until(lambda: self.gateway.stored() == [])
 

@@ -142,7 +142,7 @@ class Reload(GatewayCase):
             ran = self.cli("reload", "--config", self.gateway.path)
             self.assertEqual(ran.returncode, 1)
             self.assertIn(message, ran.stderr)
-            self.assertIn(message, self.gateway.log)
+            until(lambda text=message: text in self.gateway.log)
         self.gateway.path.write_text("{")
         self.gateway.signal(signal.SIGHUP)
         until(lambda: "line 1, column 2" in self.gateway.log)

@@ -34,7 +34,7 @@ class Routes(GatewayCase):
         line = self.gateway.line(reply.headers["x-request-id"])
         self.assertEqual((line["worker"], line["outcome"]), (worker.url, "ok"))
         self.assertIn("queue_wait_ms", line)
-        self.assertIn("per_worker_concurrency=1", self.gateway.log)
+        self.assertLogged("per_worker_concurrency=1")
         self.assertNotIn("s3cret-pw", self.gateway.log)
         self.assertNotIn("private", self.gateway.log)
 

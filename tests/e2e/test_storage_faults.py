@@ -80,4 +80,4 @@ class InABucket(HalfWritten, GatewayCase):
         until(lambda: self.http.get("/readyz").json()["image_store"] == "down")
         del self.s3.refusals["PUT"]
         until(lambda: self.post().status_code == 200)
-        self.assertIn("PUT got 403 AccessDenied", self.gateway.log)
+        self.assertLogged("PUT got 403 AccessDenied")

@@ -85,5 +85,5 @@ class Names(GatewayCase):
         redis = self.run_process(Redis(self.folder, *options, "--tls-auth-clients", "no"))
         self.start_pool(self.worker(), redis=f"rediss://:pw@127.0.0.1:{port}", redis_tls=self.trust)
         until(lambda: "cannot use Redis" in self.gateway.log)
-        self.assertIn(UNUSABLE, self.gateway.log)
+        self.assertLogged(UNUSABLE)
         self.assertNotIn("cmdstat_auth", redis.ask("INFO", "commandstats"))

@@ -204,7 +204,7 @@ class OnSqlite(Contract, WebhookCase):
             db.execute("DELETE FROM jobs WHERE id = ?", (expired,))
         self.gateway.start()
         self.until_none_is_owed("given_up", 2)
-        self.assertIn("a day has passed; answered 500", self.gateway.log)
+        self.assertLogged("a day has passed; answered 500")
 
     def test_a_redirect_is_a_failure_and_retry_after_is_minded(self):
         times = []

@@ -1,6 +1,7 @@
 """The base of tests that drive a real twistd."""
 
 import http.client
+import re
 import shutil
 import signal
 import socket
@@ -130,6 +131,10 @@ class GatewayCase(FolderCase):
         head = f"{method} {target} HTTP/1.1\r\nHost: gateway.test\r\n{headers}\r\n"
         with self.connect(head.encode("latin-1") + body) as connection:
             return read_reply(connection, method)
+
+    def assertLogged(self, pattern):
+        """A thread writes the log, so a line may come after the reply that it is about."""
+        until(lambda: re.search(pattern, self.gateway.log), what=f"{pattern} in the log")
 
     def outcome(self, reply):
         return self.gateway.line(reply.headers["x-request-id"])["outcome"]

@@ -9,6 +9,7 @@ from collections import namedtuple
 
 from tests.e2e.test_jobs import ASYNC
 from tests.support.case import GatewayCase, post_head
+from tests.support.keys import Authority
 from tests.support.processes import BIN, ROOT, Process, free_port, until, uvicorn
 from tests.support.workers import Gate
 
@@ -130,7 +131,7 @@ class OnAStandIn(GatewayCase):
     def test_it_is_off_by_default(self):
         self.assertEqual(self.slow_reply("image/png"), 1)
 
-    def behind_a_running_job(self, meet_early, headers=()):
+    def behind_a_running_job(self, meet_early, headers=(), authority=None, overrun=0.1):
         """`meet_early` is the worker's answer to a request that comes while it is busy."""
         gate, early = Gate(), threading.Event()
 
@@ -140,14 +141,15 @@ class OnAStandIn(GatewayCase):
                 return meet_early(call)
             return gate(call) if call.body == b"held" else call.reply({"sha256": digest(call.body)})
 
-        worker = self.worker(answer, eager=True)
-        self.start_gpu(worker, dispatch=OVERLAP, jobs={})
+        worker = self.worker(answer, authority and authority.server_context(), eager=True)
+        upstream = {"tls": {"ca_file": authority.file}} if authority else {}
+        self.start_gpu(worker, dispatch=OVERLAP, upstream=upstream, jobs={})
         self.post(photo())
         self.post_later(b"held")
         until(lambda: worker.running)
         reply = self.post_later(sent := photo(), headers=dict(headers))
         self.assertTrue(early.wait(10))
-        time.sleep(0.1)
+        time.sleep(overrun)
         gate.open()
         return reply.result(), digest(sent)
 
@@ -159,6 +161,20 @@ class OnAStandIn(GatewayCase):
     def test_so_does_one_that_says_that_it_is_busy(self):
         reply, expected = self.behind_a_running_job(lambda c: (c.reply({}, 503), c.hang_up()))
         self.assertEqual(reply.json(), {"sha256": expected})
+
+    def test_it_goes_ahead_over_tls(self):
+        reply, expected = self.behind_a_running_job(
+            lambda call: call.reply({"sha256": digest(call.body)}), authority=Authority(self.folder)
+        )
+        self.assertEqual(reply.json(), {"sha256": expected})
+
+    def test_a_worker_with_a_short_read_timeout_is_kept_waiting_through_an_overrun(self):
+        def read_impatiently(call):
+            call.connection.settimeout(1.2)
+            call.reply({"sha256": digest(call.body), "first_try": True})
+
+        reply, expected = self.behind_a_running_job(read_impatiently, overrun=2)
+        self.assertEqual(reply.json(), {"sha256": expected, "first_try": True})
 
     def test_a_job_is_sent_ahead_too(self):
         reply, expected = self.behind_a_running_job(

@@ -31,7 +31,7 @@ class ShippedTable(GatewayCase):
         text = (ROOT / "etc/edge.example.json").read_text()
         self.services = {port: self.worker() for port in TABLE}
         for port, service in self.services.items():
-            text = text.replace(f"127.0.0.1:{port}", f"127.0.0.1:{service.port}")
+            text = re.sub(rf"127\.0\.0\.1:{port}\b", f"127.0.0.1:{service.port}", text)
         self.services[3002].handler = lambda call: call.reply({"keys": [jwk()]})
         config = json.loads(text)
         del config["listen"]

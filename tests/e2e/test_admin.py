@@ -77,8 +77,11 @@ class Verdicts(AdminCase):
     def test_jobs_that_a_quota_holds_back_wait_for_no_gpu(self):
         gpu, quota = self.worker(gate := Gate(works(0.2))), {"quota": {"gpu_seconds_per_day": 0.1}}
         self.start_pool(gpu, admin=self.admin_settings(), jobs={}, clients=clients(bolt=quota))
+        # Or the first job's own time would use the quota up before the last is let in.
+        self.admin("POST", "/api/drain", json={"worker": gpu.url})
         for _ in range(9):
             self.submit(headers=BOLT)
+        self.admin("POST", "/api/resume", json={"worker": gpu.url})
         gate.open()
         until(lambda: self.state()["jobs"]["done"] and self.state()["waiting"][0]["held"] == 8)
         state = self.state()

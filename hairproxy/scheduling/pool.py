@@ -157,6 +157,8 @@ class Pool:
         """A probe could not decide about a suspect worker while it had a job."""
         if worker.health.state is State.SUSPECT:
             self._probe(self, worker)
+        if self.roster.overlaps:
+            self.scheduler.dispatch()  # Its slot was freed before its time was learnt from.
 
     def blame(self, worker: Worker) -> None:
         seconds = worker.health.blame(self.clock.seconds())

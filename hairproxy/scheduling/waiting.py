@@ -57,7 +57,8 @@ class WaitQueue(ABC):
         self._places: Counter[str] = Counter()
         self._promised = 0
         self._dispatching = self._again = False
-        self._layout = roster.layout
+        # The roster's layout at the last review, and when the queue was last sorted by it.
+        self._reviewed = self._filed = roster.layout
         self._poll = Deadline(clock, self._unpark)
 
     @abstractmethod
@@ -178,11 +179,8 @@ class WaitQueue(ABC):
     def review(self) -> None:
         """Act on a change among the workers."""
         everyone = self._outage() is not None or self._roster.rested_at > self._clock.seconds()
-        if self._layout != self._roster.layout:
-            self._layout, everyone = self._roster.layout, True
-            for ticket in list(self._queued):
-                ticket.reach = self._roster.reach(ticket)
-                self._queued.refile(ticket)
+        if self._reviewed != self._roster.layout:
+            self._reviewed, everyone = self._roster.layout, True
         for ticket in list(self._requests if everyone else self._ahead):
             if error := self._refusal(ticket):
                 self.refuse(ticket, error)
@@ -210,8 +208,17 @@ class WaitQueue(ABC):
                 return self._grant(ticket, worker)
         return bool(self._queued) and self._serve_queued()
 
+    def _refile(self) -> None:
+        """During a reload a worker may come free before the queue has been reviewed."""
+        before, self._filed = self._filed, self._roster.layout
+        if before is not self._filed and before != self._filed:
+            for ticket in list(self._queued):
+                ticket.reach = self._roster.reach(ticket)
+                self._queued.refile(ticket)
+
     def _contest(self, workers: list[Worker]) -> Contest | None:
         """Those who wait for any of these workers."""
+        self._refile()
         ageing = min(AGEING_SECONDS, self._roster.settings.dispatch.queue_wait_seconds / 2)
         return self._queued.contest(
             lambda reach: any(map(reach.has, workers)), self._clock.seconds(), ageing
@@ -273,7 +280,7 @@ class WaitQueue(ABC):
         for ticket in [one for one in self._parked if not self._is_blocked(one)]:
             del self._parked[ticket]
             self._line_up(ticket)
-        for ticket in list(self._parked.keys() & self._requests.keys()):
+        for ticket in [one for one in self._parked if not one.is_job]:
             if error := self._refusal(ticket):
                 self.refuse(ticket, error)
         if self._parked:

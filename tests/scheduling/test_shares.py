@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
 from twisted.trial.unittest import SynchronousTestCase
 
 from hairproxy.cancellation import Reason
@@ -77,6 +78,15 @@ class ByModel(SynchronousTestCase):
         waiting = [[rig.send(model=model) for _ in range(2)][1] for model in "ab"]
         rig.take_down(0)
         self.assertEqual([one.error for one in waiting], [Cause.NO_WORKER, None])
+
+    def test_waiting_work_heeds_a_change_of_models_before_the_queue_is_reviewed(self):
+        rig = Rig(2)
+        waiting = [rig.send(model="b") for _ in range(3)][-1]
+        for worker, models in zip(rig.pool.workers, "ab", strict=True):
+            worker.configure(replace(worker.entry, models=[models]))
+        rig.pool.configure(rig.pool.settings, rig.pool.workers)
+        rig.advance(5)
+        self.assertEqual(waiting.worker, url(1))
 
     def test_blame_does_not_keep_out_the_only_worker_with_a_model(self):
         rig = Rig(A_AND_B)

@@ -143,7 +143,8 @@ class FaultsPutIn(SynchronousTestCase):
 
     def test_what_was_sent_ahead_is_not_aborted(self):
         self.patch(forwarder.Delivery, "abort_ahead", nothing)
-        self.assertBreaks("an upload is left open|an upload is held too long")
+        # It may also be finished on a worker other than the one that has the slot.
+        self.assertBreaks("an upload is left open|an upload is held too long|a cap is exceeded")
 
     def test_a_booking_never_lapses(self):
         self.patch(bookings.BookingScheduler, "_lapse", nothing)

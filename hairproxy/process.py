@@ -38,6 +38,8 @@ def tune(reactor: Reactor) -> None:
 
 def release_free_memory() -> None:
     """Hand back what the thresholds above keep, once there is no load. Blocks briefly."""
+    if any(gc.get_count()[1:]):  # Something has outlived a collection since the last full one.
+        gc.collect()
     if _is_glibc:
         _libc.malloc_trim(0)
 

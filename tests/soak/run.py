@@ -21,7 +21,8 @@ from tests.support.servers import Redis
 
 CLIENTS, WORKERS = 12, 3
 # Write buffers and threads are made on first use, and stay.
-MEMORY_SLACK_MB = 30
+# And the record of recent requests, which keeps 70,000 of about 220 bytes.
+MEMORY_SLACK_MB = 30 + 15
 IMAGES = {"retention_days": 120 / 86400, "cleanup_interval_seconds": 30}
 # A job may fail only because workers failed it, or because instances were killed under it.
 JOB_OUTCOMES = ("ok", "retries_spent", "upstream_timeout")

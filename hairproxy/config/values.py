@@ -56,6 +56,13 @@ class Secret(_Value):
         return cls(value)
 
 
+def _one_or_more(written: object) -> list[object]:
+    items = written if isinstance(written, list) else [written]
+    if not items:
+        raise ValueError("the list is empty")
+    return items
+
+
 class Secrets(_Value):
     """One secret, or during a rotation a list of them, newest first."""
 
@@ -64,10 +71,7 @@ class Secrets(_Value):
 
     @classmethod
     def parse(cls, written: object) -> "Secrets":
-        items = written if isinstance(written, list) else [written]
-        if not items:
-            raise ValueError("the list is empty")
-        return cls(tuple(Secret.parse(item).value.encode() for item in items))
+        return cls(tuple(Secret.parse(item).value.encode() for item in _one_or_more(written)))
 
 
 class KeyHashes(_Value):
@@ -79,10 +83,7 @@ class KeyHashes(_Value):
 
     @classmethod
     def parse(cls, written: object) -> "KeyHashes":
-        items = written if isinstance(written, list) else [written]
-        if not items:
-            raise ValueError("the list is empty")
-        digests, weak = zip(*map(cls._digest, items), strict=True)
+        digests, weak = zip(*map(cls._digest, _one_or_more(written)), strict=True)
         if hashlib.sha256(b"").digest() in digests:
             raise ValueError("sha256: this is the hash of an empty key")
         return cls(digests, any(weak))

@@ -1,6 +1,7 @@
 """etc/Caddyfile, with a real Caddy that keeps to loopback and asks nobody for a certificate."""
 
 import contextlib
+import http.client
 import json
 import os
 import subprocess
@@ -53,11 +54,13 @@ class Caddy(GatewayCase):
         self.addCleanup(curl.kill)
         return curl
 
-    def body(self, version, path, *arguments, status=200):
-        reply = self.curl(version, path, *arguments).stdout
+    def head(self, reply, version, status):
         self.assertEqual(reply.readline().decode().split()[:2], [f"HTTP/{version}", str(status)])
-        while reply.readline().strip():
-            pass
+        return http.client.parse_headers(reply)
+
+    def body(self, version, path, *arguments):
+        reply = self.curl(version, path, *arguments).stdout
+        self.head(reply, version, 200)
         return reply
 
     def test_uploads_images_and_forwarding_headers(self):
@@ -80,14 +83,22 @@ class Caddy(GatewayCase):
         self.assertEqual(client.get("/metrics").status_code, 404)
         self.assertIn("h3=", client.get("/healthz").headers["alt-svc"])
 
-    def test_a_large_body_or_head_is_the_gateways_to_refuse(self):
+    def test_a_large_body_is_the_gateways_to_refuse(self):
         self.start_edge(self.worker())
-        client = self.in_front()
+        self.in_front()
         (self.folder / "upload").write_bytes(bytes((64 << 20) + 1))
         for version in VERSIONS:
+            # Only the head is sure to come. When curl cuts an HTTP/2 upload short at an error,
+            # Caddy may drop the reply's body, even that of a reply of its own.
+            reply = self.curl(version, "/", "--data-binary", "@upload").stdout
+            line = self.gateway.line(self.head(reply, version, 413)["x-request-id"])
+            self.assertIn("the body is over the limit", line["detail"])
+
+    def test_a_large_head_is_the_gateways_to_refuse(self):
+        self.start_edge(self.worker())
+        client = self.in_front()
+        for version in VERSIONS:
             self.body(version, "/", "-H", f"Authorization: Bearer {'a' * 60_000}")
-            refusal = json.load(self.body(version, "/", "--data-binary", "@upload", status=413))
-            self.assertEqual(refusal["error"]["code"], "GW_REQUEST_TOO_LARGE")
         reply = client.get("/", headers={"Authorization": "a" * 70_000})
         self.assertError(reply, 431, "GW_REQUEST_TOO_LARGE")
 

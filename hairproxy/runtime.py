@@ -124,6 +124,14 @@ class Signal:
         self._waiters[waiter] = self._clock.callLater(max(seconds, 0), self._wake, waiter, False)
         return waiter
 
+    async def wait_until(self, condition: Callable[[], object], seconds: float) -> bool:
+        """Look at the condition now and at each signal. Return False once the time is up."""
+        until = self._clock.seconds() + seconds
+        while not condition():
+            if not await self.wait(until - self._clock.seconds()):
+                return False
+        return True
+
     def fire(self) -> None:
         for waiter in list(self._waiters):
             self._wake(waiter, True)

@@ -28,11 +28,7 @@ class Readiness:
 
     async def upstreams(self) -> dict[str, bool]:
         pools = self._registry.pools
-        until = self._reactor.seconds() + PING_SECONDS
-        for pool in list(pools.values()):
-            while _awaits_first_probe(pool):
-                if not await pool.reviewed.wait(until - self._reactor.seconds()):
-                    break
+        await gather(*map(_first_news, pools.values()))
         unknown = any(name not in self._answers for name in self._unmonitored())
         if unknown or self._reactor.seconds() >= self._fresh_until:
             await self._ping_all()
@@ -56,8 +52,8 @@ class Readiness:
         self._fresh_until = self._reactor.seconds() + CACHE_SECONDS
 
 
-def _awaits_first_probe(pool: Pool) -> bool:
-    return not pool.online and any(one.health.state is State.UNKNOWN for one in pool.workers)
+async def _first_news(pool: Pool) -> None:
+    await pool.reviewed.wait_until(lambda: pool.online or pool.all_probed, PING_SECONDS)
 
 
 def _monitored_up(pool: Pool) -> bool:

@@ -84,18 +84,17 @@ class Pool:
 
     async def known_workers(self) -> list[Worker]:
         """Just after a start, those that had joined are still being read."""
-        until = self.clock.seconds() + JOINED_WAIT_SECONDS
-        while not self._knows_joined:
-            if not await self.reviewed.wait(until - self.clock.seconds()):
-                self._knows_joined = True
+        await self.reviewed.wait_until(lambda: self._knows_joined, JOINED_WAIT_SECONDS)
+        self._knows_joined = True
         return self.workers
+
+    @property
+    def all_probed(self) -> bool:
+        return all(one.health.state is not State.UNKNOWN for one in self.workers)
 
     async def first_probes(self, seconds: float) -> None:
         """Wait, for so long at most, until every worker has been probed once."""
-        until = self.clock.seconds() + seconds
-        while any(one.health.state is State.UNKNOWN for one in self.workers):
-            if not await self.reviewed.wait(until - self.clock.seconds()):
-                break
+        await self.reviewed.wait_until(lambda: self.all_probed, seconds)
 
     def configure(self, settings: Upstream, workers: list[Worker]) -> None:
         """Nothing is dispatched until `review`, so waiting requests can be rerouted first."""

@@ -48,16 +48,16 @@ class Room:
     """Bounds the bodies that are in memory as parsed JSON. The others wait in the spool."""
 
     def __init__(self, clock: IReactorTime) -> None:
-        self._clock = clock
         self._used = 0
         self._freed = Signal(clock)
 
     @contextlib.asynccontextmanager
     async def taken(self, size: int) -> AsyncIterator[None]:
-        until = self._clock.seconds() + ROOM_SECONDS
-        while self._used and self._used + size > IN_HAND_BYTES:
-            if not await self._freed.wait(until - self._clock.seconds()):
-                raise GatewayError(Cause.OVERLOADED, "too many large prompts are arriving")
+        def fits() -> bool:
+            return not self._used or self._used + size <= IN_HAND_BYTES
+
+        if not await self._freed.wait_until(fits, ROOM_SECONDS):
+            raise GatewayError(Cause.OVERLOADED, "too many large prompts are arriving")
         self._used += size
         try:
             yield

@@ -6,7 +6,7 @@ from hairproxy.scheduling.slots import Lease
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.times import Estimate
 from hairproxy.scheduling.waiting import WaitQueue
-from hairproxy.scheduling.worker import Worker
+from hairproxy.scheduling.worker import Worker, rested
 
 _NO_ESTIMATE = Estimate(0, 0)
 _turns = itertools.count(1)
@@ -17,7 +17,7 @@ class Balancer(WaitQueue):
         return max(self._roster.rested_at - self._clock.seconds(), 1)
 
     def _serve_queued(self) -> bool:
-        if (contest := self._contest(self._rested(self._roster.online))) is None:
+        if (contest := self._contest(rested(self._roster.online, self._clock.seconds()))) is None:
             return False
         if self._is_blocked(ticket := contest.first):
             return self._set_aside(ticket)
@@ -26,20 +26,16 @@ class Balancer(WaitQueue):
         self._take_turn(ticket, worker)
         return self._grant(ticket, worker)
 
-    def _rested(self, workers: list[Worker]) -> list[Worker]:
-        now = self._clock.seconds()
-        return [one for one in workers if one.health.resting_until <= now]
-
     def _choose(self, ticket: Ticket, workers: list[Worker]) -> Worker | None:
-        rested = self._rested(workers)
-        if len(rested) < 2:
-            return rested[0] if rested else None
+        workers = rested(workers, self._clock.seconds())
+        if len(workers) < 2:
+            return workers[0] if workers else None
         if not ticket.needs_slot and self._roster.settings.capped:
             # A control call is about its caller's work, if there is any.
-            rested = [one for one in rested if _works_for(one, ticket.client)] or rested
+            workers = [one for one in workers if _works_for(one, ticket.client)] or workers
         # Generations differ so much in length that turns would heap them on one worker.
         by_load = self._roster.settings.has_gpus
-        return min(rested, key=lambda one: (by_load and len(one.leases), one.last_turn))
+        return min(workers, key=lambda one: (by_load and len(one.leases), one.last_turn))
 
     def _lease(self, ticket: Ticket, worker: Worker) -> Lease:
         lease = Lease(ticket.request_id, ticket.route, self._clock.seconds(), _NO_ESTIMATE)

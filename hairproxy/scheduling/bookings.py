@@ -13,7 +13,7 @@ from hairproxy.scheduling.slots import Permits
 from hairproxy.scheduling.ticket import Ticket
 from hairproxy.scheduling.times import JobTimes
 from hairproxy.scheduling.waiting import Grant
-from hairproxy.scheduling.worker import Worker
+from hairproxy.scheduling.worker import Worker, rested
 
 # A smaller upload is there as soon as its end would be.
 WORTH_BOOKING_BYTES = 16 * 1024
@@ -41,7 +41,7 @@ class BookingScheduler(Scheduler):
     def review(self) -> None:
         now = self._clock.seconds()
         for worker, ticket in list(self._booked.items()):
-            if worker not in self._eligible(ticket) or worker.health.resting_until > now:
+            if worker not in rested(self._eligible(ticket), now):
                 self._unbook(ticket)
         super().review()
 
@@ -95,7 +95,8 @@ class BookingScheduler(Scheduler):
         if not (self._ahead or self._queued):
             return False
         now = self._clock.seconds()
-        ends = {one: end for one in self._roster.online if (end := self._bookable_end(one, now))}
+        online = rested(self._roster.online, now)
+        ends = {one: end for one in online if (end := self._bookable_end(one, now))}
         for worker in sorted(ends, key=ends.__getitem__):
             ticket = next((one for one in self._ahead if worker in self._eligible(one)), None)
             if ticket is None and (pairing := self._pair([worker])):
@@ -120,7 +121,7 @@ class BookingScheduler(Scheduler):
     def _bookable_end(self, worker: Worker, now: float) -> float | None:
         """When its next slot should be free, if that can be foreseen and its line is clear."""
         slots = worker.slots
-        if worker in self._booked or worker.health.resting_until > now:
+        if worker in self._booked:
             return None
         if len(slots.leases) != slots.limit or any(one.uploading for one in slots.leases):
             return None

@@ -15,7 +15,7 @@ from hairproxy.scheduling.switching import SwitchCost
 from hairproxy.scheduling.ticket import Reach, Ticket
 from hairproxy.scheduling.times import Estimate, JobTimes, smoothed
 from hairproxy.scheduling.waiting import Grant, WaitQueue
-from hairproxy.scheduling.worker import Worker
+from hairproxy.scheduling.worker import Worker, rested
 
 UNMEASURED_JOB_SECONDS = 5
 # A worker that is left idle on purpose is thought about again this often.
@@ -106,7 +106,7 @@ class Scheduler(WaitQueue):
         if not self._groups:
             ticket = contest.first
             return ticket, self._best_first(ticket, [one for one in free if ticket.reach.has(one)])
-        online = [one for one in self._roster.online if one.health.resting_until <= now]
+        online = rested(self._roster.online, now)
         grouping = Grouping(self._queued, self._contest, online, self.costs, now)
         pairing = grouping.choose(self._best_first(contest.first, free))
         if pairing is None:
@@ -120,8 +120,7 @@ class Scheduler(WaitQueue):
         return worker
 
     def _free(self, workers: list[Worker]) -> list[Worker]:
-        now = self._clock.seconds()
-        return [one for one in workers if one.slots.free and one.health.resting_until <= now]
+        return rested([one for one in workers if one.slots.free], self._clock.seconds())
 
     def _best_first(self, ticket: Ticket, workers: list[Worker]) -> list[Worker]:
         now, route, models = self._clock.seconds(), ticket.route, ticket.models

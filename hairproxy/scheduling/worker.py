@@ -77,6 +77,11 @@ class Worker:
         self._speeds[route] = smoothed(self.job_seconds(route, now), seconds), now
 
 
+def rested(workers: list[Worker], now: float) -> list[Worker]:
+    """Those that are not being left alone, after a busy answer or a run of failures."""
+    return [one for one in workers if one.health.resting_until <= now]
+
+
 def _names(listed: Listing) -> Iterator[str]:
     """Ollama takes a name without its usual tag, and llama.cpp lists further names."""
     for name, about in listed.items():

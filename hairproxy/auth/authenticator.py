@@ -5,9 +5,9 @@ from urllib.parse import unquote_to_bytes
 
 from msgspec.structs import replace
 
-from hairproxy.auth.clients import digest
 from hairproxy.auth.identity import Identity
 from hairproxy.auth.tokens import BEARER, Verifier, unauthorized
+from hairproxy.config.values import key_digest
 from hairproxy.errors import Cause
 from hairproxy.exchange import Exchange
 from hairproxy.headers import Header
@@ -74,7 +74,7 @@ class Authenticator:
         """If it is a client's key, with or without `Bearer`."""
         if not value:
             return None
-        key = digest(bearer[1] if (bearer := BEARER.fullmatch(value)) else value)
+        key = key_digest(bearer[1] if (bearer := BEARER.fullmatch(value)) else value)
         return key if key in self._clients else None
 
     def known(self, exchange: Exchange) -> Identity | None:

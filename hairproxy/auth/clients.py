@@ -1,6 +1,5 @@
 """The clients of the config, found by their keys. Only each key's hash is ever kept."""
 
-import hashlib
 import secrets
 
 from hairproxy.auth.identity import Identity, client_identity
@@ -12,11 +11,6 @@ KEY_PREFIX = "sk-hp-"
 
 def new_key() -> str:
     return KEY_PREFIX + secrets.token_hex(24)
-
-
-def digest(key: bytes) -> bytes:
-    """A key is long and random, so a quick hash is safe, and so is looking one up in a dict."""
-    return hashlib.sha256(key).digest()
 
 
 def identities(clients: dict[str, Client]) -> dict[bytes, Identity]:

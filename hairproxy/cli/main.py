@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hairproxy.auth.clients import digest, new_key
+from hairproxy.auth.clients import new_key
 from hairproxy.auth.development import ensure_key_pair, sign_token
 from hairproxy.cli import remote
 from hairproxy.cli.status import lookup, status
 from hairproxy.cli.usage import usage
 from hairproxy.config.clientchecks import name_fault
 from hairproxy.config.load import json_schema
-from hairproxy.config.values import ConfigError
+from hairproxy.config.values import ConfigError, key_digest
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,7 +82,7 @@ def _key(options: argparse.Namespace) -> bool:
     if fault := name_fault(options.name):
         raise ConfigError(f"{options.name!r}: {fault}")
     key = new_key()
-    entry = {"clients": {options.name: {"key": {"sha256": digest(key.encode()).hex()}}}}
+    entry = {"clients": {options.name: {"key": {"sha256": key_digest(key.encode()).hex()}}}}
     print("The key, which is not shown again, and what to add to the config:", file=sys.stderr)
     print(key, json.dumps(entry, ensure_ascii=False), sep="\n")
     return True

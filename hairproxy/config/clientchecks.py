@@ -1,10 +1,9 @@
 """Faults in `clients`: names that could be mistaken for another caller's, and shared keys."""
 
-import hashlib
 from collections.abc import Iterator
 
 from hairproxy.config.schema import Config
-from hairproxy.config.values import MIN_KEY_LENGTH
+from hairproxy.config.values import MIN_KEY_LENGTH, key_digest
 
 # How the log and the usage name callers that are not clients.
 ANONYMOUS, OTHERS, USER_PREFIX = "anonymous", "other users", "user:"
@@ -21,7 +20,7 @@ def name_fault(name: str) -> str | None:
 
 
 def faults(config: Config) -> Iterator[str]:
-    holders = {hashlib.sha256(one).digest(): where for one, where in _other_secrets(config)}
+    holders = {key_digest(one): where for one, where in _other_secrets(config)}
     for name, client in (config.clients or {}).items():
         if fault := name_fault(name):
             yield f"clients: {name[:MAX_NAME_LENGTH]!r}: {fault}"

@@ -74,6 +74,11 @@ class Secrets(_Value):
         return cls(tuple(Secret.parse(item).value.encode() for item in _one_or_more(written)))
 
 
+def key_digest(key: bytes) -> bytes:
+    """A key is long and random, so a quick hash is safe, and so is looking one up in a dict."""
+    return hashlib.sha256(key).digest()
+
+
 class KeyHashes(_Value):
     """A client's keys. Each is written as a secret or as its hash, and only the hash is kept."""
 
@@ -84,7 +89,7 @@ class KeyHashes(_Value):
     @classmethod
     def parse(cls, written: object) -> "KeyHashes":
         digests, weak = zip(*map(cls._digest, _one_or_more(written)), strict=True)
-        if hashlib.sha256(b"").digest() in digests:
+        if key_digest(b"") in digests:
             raise ValueError("sha256: this is the hash of an empty key")
         return cls(digests, any(weak))
 
@@ -93,7 +98,7 @@ class KeyHashes(_Value):
         """The hash, and whether the key is known to be short."""
         if not isinstance(written, dict) or written.keys() != {"sha256"}:
             key = Secret.parse(written).value
-            return hashlib.sha256(key.encode()).digest(), len(key) < MIN_KEY_LENGTH
+            return key_digest(key.encode()), len(key) < MIN_KEY_LENGTH
         if not re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", str(written["sha256"])):
             raise ValueError("sha256: expected 64 hexadecimal digits")
         return bytes.fromhex(str(written["sha256"])), False

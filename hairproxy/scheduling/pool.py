@@ -104,6 +104,7 @@ class Pool:
         self.leaving = [one for one in before if one.leases and one not in staying]
         self.settings = self.roster.settings = settings
         self.capped, self.has_gpus = settings.capped, settings.has_gpus
+        # Time is counted up to now for those that leave, and from now for those that come.
         self.gpu_seconds()
         self.roster.workers = workers
         self.gpu_seconds()

@@ -82,7 +82,7 @@ class Scheduler(WaitQueue):
         return self.costs.seconds > 0
 
     def take_now(self, ticket: Ticket) -> Grant | None:
-        ticket.since = self._clock.seconds()
+        ticket.since = self._clock.seconds()  # `_ask` reads it before the ticket has waited.
         # Whether to load a model or to wait for a warm worker is weighed in the queue.
         return None if self._groups and ticket.models else super().take_now(ticket)
 

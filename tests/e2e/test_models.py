@@ -150,3 +150,12 @@ class InAFleet(GatewayCase):
                 instance.http.post("/", json={"model": model})
                 time.sleep(0.02)
         self.assertEqual([len({call.body for call in one.calls}) for one in workers], [1, 1, 1])
+
+    def test_every_instance_sends_a_sticky_client_to_the_same_worker(self):
+        workers, redis = [self.worker() for _ in range(3)], self.run_process(Redis(self.folder))
+        config = {"redis": redis.url, "dispatch": {"sticky": True}}
+        for instance in [self.start_gpu(*workers, **config) for _ in range(2)]:
+            for number in range(12):
+                address = {"X-Forwarded-For": f"192.0.2.{number}"}
+                instance.http.post("/", json=number, headers=address).raise_for_status()
+        self.assertEqual(sum(len({call.body for call in one.calls}) for one in workers), 12)

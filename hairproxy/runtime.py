@@ -72,6 +72,10 @@ class Timer(LoopingCall):
             super().stop()
 
 
+def _nothing() -> None:
+    pass
+
+
 class Deadline:
     """A timeout that is cheap to move: the timer is touched only when it has to fire sooner."""
 
@@ -99,6 +103,11 @@ class Deadline:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def discard(self) -> None:
+        """Close it for good. Its callback would tie its owner in a cycle, for the collector."""
+        self.close()
+        self._expired = _nothing
 
     def _fire(self) -> None:
         self._timer = None

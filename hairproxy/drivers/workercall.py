@@ -6,6 +6,7 @@ as the only way to learn when the job ends: the worker answers, or the connectio
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from twisted.internet.defer import Deferred
@@ -114,19 +115,18 @@ class WorkerCall:
         return waiter
 
     def _time_upload(self, began: float) -> None:
+        assert self._producer is not None
+        self._producer.on_finish = partial(self._look_at_upload, self._producer, began)
+
+    def _look_at_upload(self, producer: UploadProducer, began: float) -> None:
         """The kernel takes megabytes at once, so only the worker's acknowledgements tell."""
-        producer = self._producer
-        assert producer is not None
-
-        def look() -> None:
-            if (wire := producer.wire) is not None and self.body is None:
-                seconds = self._clock.seconds() - began
-                if wire.undelivered < UNACKNOWLEDGED_BYTES:
-                    self._listener.uploaded(producer.length, seconds)
-                else:
-                    self._clock.callLater(max(seconds / 50, LOOK_SECONDS), look)
-
-        producer.on_finish = look
+        if (wire := producer.wire) is not None and self.body is None:
+            seconds = self._clock.seconds() - began
+            if wire.undelivered < UNACKNOWLEDGED_BYTES:
+                self._listener.uploaded(producer.length, seconds)
+            else:
+                pause = max(seconds / 50, LOOK_SECONDS)
+                self._clock.callLater(pause, self._look_at_upload, producer, began)
 
     def vacate(self) -> None:
         """If the reply's head shows that the work is done, only its transfer is left."""
@@ -181,7 +181,7 @@ class WorkerCall:
         self.end()
 
     def end(self) -> None:
-        self._deadline.close()
+        self._deadline.discard()
         if self._phase is not Phase.ENDED:
             self._phase = Phase.ENDED
             if self._computed and self.body is not None and self.success:

@@ -216,7 +216,7 @@ class ReplyBody(Protocol):
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self.ended = True
-        self._deadline.close()
+        self._deadline.discard()
         if not isinstance(error := reason.value, ResponseDone) and not self.closed:
             cut = error if isinstance(error, CallFailed) else Cut(reason.getErrorMessage())
             self.failure = self.failure or cut

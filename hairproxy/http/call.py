@@ -134,6 +134,7 @@ class Call:
 
     def _uploaded(self, _: object) -> None:
         self._uploading = False
+        self._producer = None  # It refers back, and would leave both to the collector.
         if self._chunked:
             self._chunked = False
             self.write(b"0\r\n\r\n")

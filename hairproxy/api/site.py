@@ -18,6 +18,7 @@ from hairproxy.errors import Cause, GatewayError, wrong_method
 from hairproxy.exchange import Exchange, Reply
 from hairproxy.gateway.core import Gateway
 from hairproxy.http.channel import Channel
+from hairproxy.http.outbox import Outbox
 from hairproxy.http.parsing import bad_request
 from hairproxy.runtime import warn_once
 
@@ -75,6 +76,7 @@ class GatewaySite(Site):
         self.gateway = gateway
         self.stopping = False
         self.channels: set[Channel] = set()
+        self.outbox = Outbox(gateway.reactor)
         # How many replies are being streamed to clients.
         self.relaying = 0
         self._configure()

@@ -92,7 +92,7 @@ class Call:
         self._early: list[bytes] = []
 
     def start(self, origin: Origin, target: bytes, connect_seconds: float) -> Deferred[Any]:
-        self._clock = origin.reactor
+        self._clock, self._outbox = origin.reactor, origin.outbox
         self._unsent = self._head(origin, target)
         waiting: Deferred[Any] = Deferred(lambda _: self._drop(CancelledError()))
         self._waiting = waiting
@@ -151,14 +151,13 @@ class Call:
         wire = self._connection.wire
         if self._chunked and data:
             data = b"%x\r\n%b\r\n" % (len(data), data)
-        if self._unsent:
-            # A small request leaves in one packet.
-            head, self._unsent = self._unsent, b""
-            if len(data) <= SMALL_CHUNK_BYTES:
-                data = head + data
-            else:
+        head, self._unsent = self._unsent, b""
+        if head and len(data) <= SMALL_CHUNK_BYTES:
+            self._outbox.send(wire, head + data)  # A small request leaves in one packet.
+        else:
+            if head:
                 wire.write(head)
-        wire.write(data)
+            wire.write(data)
         if wire.congested and self._uploading and not self._paused:
             self._paused = True
             self._producer.pauseProducing()

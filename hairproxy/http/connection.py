@@ -13,6 +13,7 @@ from zope.interface import implementer
 from hairproxy.config.values import Url
 from hairproxy.headers import Fields, Header
 from hairproxy.http.connect import connect
+from hairproxy.http.outbox import Outbox
 from hairproxy.http.tls import ClientTls
 from hairproxy.http.wire import Wire
 from hairproxy.runtime import Deadline, Reactor
@@ -57,6 +58,7 @@ class Origin:
         self.authority = url.authority.encode()
         self.idle: dict[Connection, None] = {}
         self.connections = 0
+        self.outbox = Outbox(reactor)
 
     def reuse(self) -> "Connection | None":
         return self.idle.popitem()[0] if self.idle else None

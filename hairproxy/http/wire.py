@@ -7,7 +7,6 @@ import socket
 import struct
 import termios
 from collections import deque
-from collections.abc import Callable
 from itertools import islice
 from typing import Any, cast
 
@@ -32,6 +31,7 @@ class Wire:
         self._tcp = cast(Any, self._tls.transport if self._tls else transport)
         self._socket: socket.socket = self._tcp.getHandle()
         self._queue: deque[bytes | memoryview] = deque()
+        self._held = b""
         self._waiters: list[Deferred[None]] = []
         self._corked = self._paused = False
         self._turn_left = TURN_BYTES
@@ -40,7 +40,6 @@ class Wire:
         self._unacknowledged: int | None = None
         self._open = True
         self.secure = self._tls is not None
-        self.write: Callable[[bytes], None] = self._encrypt if self._tls else self._send
         if self._socket.family != socket.AF_UNIX:
             self._tcp.setTcpNoDelay(True)
         take_over_writes(self._tcp, self._send, self._writable)
@@ -68,6 +67,23 @@ class Wire:
             return 0
         return int(in_kernel) + sum(map(len, self._queue))
 
+    def write(self, data: bytes) -> None:
+        self.send_held()
+        if self.secure:
+            self._encrypt(data)
+        else:
+            self._send(data)
+
+    def hold(self, data: bytes) -> None:
+        """Keep it back until `send_held`, or until anything that has to follow it."""
+        self.send_held()
+        self._held = data
+
+    def send_held(self) -> None:
+        if held := self._held:
+            self._held = b""
+            self.write(held)
+
     def reset_if_killed(self, reset: bool) -> None:
         """A plain close in mid-request looks to some servers like the end of a whole one."""
         if self.open:
@@ -81,6 +97,7 @@ class Wire:
 
     def drained(self) -> Deferred[None]:
         """Fire once all that was written has left, or the connection has closed."""
+        self.send_held()
         waiter: Deferred[None] = Deferred()
         if not self.open:
             waiter.callback(None)
@@ -143,6 +160,7 @@ class Wire:
 
     def close(self) -> None:
         """Close once all that was written has left."""
+        self.send_held()
         if self._tls is not None and self.open:
             self._tls.loseConnection()
         if self.open:
@@ -150,6 +168,7 @@ class Wire:
             self._stall.after(self._stall_seconds / 2)
 
     def abort(self) -> None:
+        self.send_held()
         if self.open:
             self._open = False
             self._tcp.abortConnection()

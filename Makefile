@@ -7,7 +7,7 @@ demo: .venv/demo
 	@exec $(BIN)/python -m demo
 
 # Most tests wait on processes, so more run at once than there are cores.
-PYTEST := -m pytest --numprocesses 6 --dist worksteal
+PYTEST := -m pytest --numprocesses 8 --dist worksteal
 
 test: .venv/test compiled
 	$(BIN)/python $(PYTEST) $(ARGS)

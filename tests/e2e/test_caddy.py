@@ -88,11 +88,13 @@ class Caddy(GatewayCase):
         self.in_front()
         (self.folder / "upload").write_bytes(bytes((64 << 20) + 1))
         for version in VERSIONS:
-            # Only the head is sure to come. When curl cuts an HTTP/2 upload short at an error,
-            # Caddy may drop the reply's body, even that of a reply of its own.
             reply = self.curl(version, "/", "--data-binary", "@upload").stdout
             line = self.gateway.line(self.head(reply, version, 413)["x-request-id"])
             self.assertIn("the body is over the limit", line["detail"])
+            # When curl cuts an HTTP/2 upload short at an error, Caddy may drop the reply's body,
+            # even that of a reply of its own.
+            if version == "1.1":
+                self.assertEqual(json.load(reply)["error"]["code"], "GW_REQUEST_TOO_LARGE")
 
     def test_a_large_head_is_the_gateways_to_refuse(self):
         self.start_edge(self.worker())

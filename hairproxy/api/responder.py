@@ -93,11 +93,7 @@ class Responder(server.Request):
             length = known if reply.length is None else reply.length
             self._channel.wire.write(self._head(reply, None if status == 204 else length, False))
         elif isinstance(body, bytes) and len(body) <= CHUNK_BYTES:
-            message = self._head(reply, len(body), True) + body
-            if self._keep_alive:
-                self._site.outbox.send(self._channel.wire, message)
-            else:
-                self._channel.wire.write(message)
+            self._site.outbox.send(self._channel.wire, self._head(reply, len(body), True) + body)
         else:
             Deferred.fromCoroutine(self._relay(reply, as_stream(body))).addErrback(self._crashed)
             return None

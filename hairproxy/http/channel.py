@@ -178,6 +178,7 @@ class Channel(Protocol):
             self._resume()
 
     def _linger(self) -> None:
+        self.wire.send_held()
         self._buffer = b""
         self._linger_until = self.site.reactor.seconds() + LINGER_SECONDS
         self._resume()
